@@ -1,0 +1,256 @@
+"""Vector operations for numba, written as LLVM IR so that they serve x86 and Arm alike.
+
+A vector has 32 lanes, one for each bit of a bitmask word. Addresses are plain integers and need no
+alignment. `fill`, an unsigned integer of the logits' size, also tells each operation that size.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, register_model
+
+from maskops.spec import NEGATIVE_INFINITY_BITS
+
+SCAN_WORDS = 32
+_I32, _F32 = ir.IntType(32), ir.FloatType()
+
+
+class Lanes(types.Type):
+    """32 floats, held in vector registers."""
+
+    def __init__(self, scalar: Any) -> None:
+        self.scalar = scalar
+        super().__init__(f"Lanes({scalar})")
+
+
+@register_model(Lanes)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, lanes: Lanes) -> None:
+        super().__init__(manager, lanes, _vector(manager.lookup(lanes.scalar).get_value_type()))
+
+
+def _vector(element: Any, lanes: int = 32) -> Any:
+    return ir.VectorType(element, lanes)
+
+
+def _constant(element: Any, value: float) -> Any:
+    return ir.Constant(_vector(element), [value] * 32)
+
+
+def _splat(builder: Any, value: Any) -> Any:
+    first = builder.insert_element(_vector(value.type)(ir.Undefined), value, _I32(0))
+    return builder.shuffle_vector(first, first, _constant(_I32, 0))
+
+
+def _load(builder: Any, address: Any, kind: Any) -> Any:
+    return builder.load(builder.inttoptr(address, kind.as_pointer()), align=1)
+
+
+def _store(builder: Any, address: Any, value: Any) -> None:
+    builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=1)
+
+
+def _bits(builder: Any, word: Any) -> Any:
+    return builder.bitcast(builder.trunc(word, _I32), _vector(ir.IntType(1)))
+
+
+@intrinsic
+def load_word(typing: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.zext(_load(builder, arguments[0], _I32), ir.IntType(64))
+
+    return types.int64(types.int64), emit
+
+
+@intrinsic
+def load_int64(typing: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _load(builder, arguments[0], ir.IntType(64))
+
+    return types.int64(types.int64), emit
+
+
+@intrinsic
+def store(typing: Any, address: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        _store(builder, *arguments)
+
+    return types.void(types.int64, value), emit
+
+
+@intrinsic
+def size_of(typing: Any, fill: Any) -> Any:
+    return types.int64(fill), lambda *_: ir.IntType(64)(fill.bitwidth // 8)
+
+
+@intrinsic
+def take_ticket(typing: Any, address: Any) -> Any:
+    """Adds one to the counter at `address`, atomically, and gives its old value."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        counter = builder.inttoptr(arguments[0], ir.IntType(64).as_pointer())
+        return builder.atomic_rmw("add", counter, ir.IntType(64)(1), "monotonic")
+
+    return types.int64(types.int64), emit
+
+
+@intrinsic
+def words_other_than(typing: Any, address: Any, word: Any) -> Any:
+    """A bit for each of the `SCAN_WORDS` words at `address`: whether it differs from `word`."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        words = _load(builder, arguments[0], _vector(_I32))
+        other = _splat(builder, builder.trunc(arguments[1], _I32))
+        flags = builder.bitcast(builder.icmp_unsigned("!=", words, other), _I32)
+        return builder.zext(flags, ir.IntType(64))
+
+    return types.int64(types.int64, types.int64), emit
+
+
+@intrinsic
+def fill_lanes(typing: Any, address: Any, fill: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        _store(builder, arguments[0], _splat(builder, arguments[1]))
+
+    return types.void(types.int64, fill), emit
+
+
+@intrinsic
+def blend_lanes(typing: Any, address: Any, allowed: Any, fill: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        start, word, value = arguments
+        old = _load(builder, start, _vector(value.type))
+        # Hidden behind a fence, the load is not fused into a masked store, which some x86
+        # processors run six times slower than a blend.
+        builder.fence("acq_rel", "singlethread")
+        _store(builder, start, builder.select(_bits(builder, word), old, _splat(builder, value)))
+
+    return types.void(types.int64, types.int64, fill), emit
+
+
+def _widen_half(builder: Any, bits: Any) -> Any:
+    """float16 to float32 in integer steps, since not every processor has the instruction."""
+    magnitude = builder.and_(bits, _constant(_I32, 0x7FFF))
+    moved = builder.shl(magnitude, _constant(_I32, 13))
+    is_special = builder.icmp_signed(">=", magnitude, _constant(_I32, 0x7C00))
+    bias = builder.select(is_special, _constant(_I32, 224 << 23), _constant(_I32, 112 << 23))
+    tiny = builder.fmul(builder.sitofp(magnitude, _vector(_F32)), _constant(_F32, 2.0**-24))
+    wide = builder.select(
+        builder.icmp_signed("<", magnitude, _constant(_I32, 0x400)),
+        builder.bitcast(tiny, _vector(_I32)),
+        builder.add(moved, bias),
+    )
+    return builder.or_(wide, builder.shl(builder.xor(bits, magnitude), _constant(_I32, 16)))
+
+
+def _as_floats(builder: Any, bits: Any, fill: Any) -> Any:
+    if fill.type.width == 16:
+        bits = builder.zext(bits, _vector(_I32))
+        is_half = builder.icmp_unsigned("==", fill, fill.type(NEGATIVE_INFINITY_BITS["float16"]))
+        bits = builder.select(
+            is_half, _widen_half(builder, bits), builder.shl(bits, _constant(_I32, 16))
+        )
+    return builder.bitcast(bits, _vector(ir.DoubleType() if fill.type.width == 64 else _F32))
+
+
+def _lanes_for(fill: Any) -> Lanes:
+    return Lanes(types.float64 if fill.bitwidth == 64 else types.float32)
+
+
+@intrinsic
+def load_lanes(typing: Any, address: Any, allowed: Any, fill: Any) -> Any:
+    """32 neighbouring logits as floats, with -inf for those not allowed."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        start, word, value = arguments
+        bits = _load(builder, start, _vector(value.type))
+        bits = builder.select(_bits(builder, word), bits, _splat(builder, value))
+        return _as_floats(builder, bits, value)
+
+    return _lanes_for(fill)(types.int64, types.int64, fill), emit
+
+
+@intrinsic
+def gather_lanes(typing: Any, address: Any, stride: Any, allowed: Any, fill: Any) -> Any:
+    """As `load_lanes` for any stride, and reading only the allowed logits."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        start, step, word, value = arguments
+        lanes = cgutils.alloca_once_value(builder, _splat(builder, value))
+        first = builder.bitcast(lanes, value.type.as_pointer())
+        with cgutils.for_range(builder, word.type(32)) as loop:
+            is_allowed = builder.trunc(builder.lshr(word, loop.index), ir.IntType(1))
+            with builder.if_then(is_allowed):
+                source = builder.add(start, builder.mul(step, loop.index))
+                builder.store(_load(builder, source, value.type), builder.gep(first, [loop.index]))
+        return _as_floats(builder, builder.load(lanes), value)
+
+    return _lanes_for(fill)(types.int64, types.int64, types.int64, fill), emit
+
+
+def _larger(builder: Any, left: Any, right: Any) -> Any:
+    """NaN wins, from either side."""
+    larger = builder.select(builder.fcmp_ordered(">", right, left), right, left)
+    return builder.select(builder.fcmp_unordered("uno", right, right), right, larger)
+
+
+@intrinsic
+def lanewise_max(typing: Any, left: Any, right: Any) -> Any:
+    return left(left, right), lambda context, builder, signature, pair: _larger(builder, *pair)
+
+
+@intrinsic
+def largest_lane(typing: Any, lanes: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        largest = _fold(builder, arguments[0], lambda left, right: _larger(builder, left, right))
+        return context.cast(builder, largest, lanes.scalar, types.float64)
+
+    return types.float64(lanes), emit
+
+
+def _fold(builder: Any, vector: Any, combine: Any) -> Any:
+    while (half := vector.type.count // 2) >= 1:
+        picks = (_vector(_I32, half)(list(range(at, at + half))) for at in (0, half))
+        vector = combine(*(builder.shuffle_vector(vector, vector, pick) for pick in picks))
+    return builder.extract_element(vector, _I32(0))
+
+
+@intrinsic
+def softmax_mass(typing: Any, lanes: Any, top: Any, scale: Any) -> Any:
+    """The sum over the lanes of exp((lane - top) * scale), for a finite `top` that none exceeds."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        values, largest, factor = arguments
+        factor = builder.fmul(factor, factor.type(1 / math.log(2)))
+        largest, factor = (
+            _splat(builder, context.cast(builder, number, types.float64, lanes.scalar))
+            for number in (largest, factor)
+        )
+        power = builder.fmul(builder.fsub(values, largest), factor)
+        if lanes.scalar == types.float64:
+            power = builder.fptrunc(power, _vector(_F32))
+        total = _fold(builder, _exp2(builder, power), builder.fadd)
+        return builder.fpext(total, ir.DoubleType())
+
+    return types.float64(lanes, types.float64, types.float64), emit
+
+
+def _exp2(builder: Any, power: Any) -> Any:
+    """For powers up to 0, within 3e-7; exactly 0 from -127 down."""
+    floor = _constant(_F32, -127.0)
+    power = builder.select(builder.fcmp_ordered(">", power, floor), power, floor)
+    nearest = builder.fptosi(builder.fsub(power, _constant(_F32, 0.5)), _vector(_I32))
+    rest = builder.fsub(power, builder.sitofp(nearest, _vector(_F32)))
+    series = _constant(_F32, math.log(2) ** 6 / 720)
+    for degree in reversed(range(6)):
+        term = _constant(_F32, math.log(2) ** degree / math.factorial(degree))
+        series = builder.fadd(
+            builder.fmul(series, rest, flags=["contract"]), term, flags=["contract"]
+        )
+    exponent = builder.shl(builder.add(nearest, _constant(_I32, 127)), _constant(_I32, 23))
+    return builder.fmul(series, builder.bitcast(exponent, _vector(_F32)))

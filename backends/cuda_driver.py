@@ -1,0 +1,147 @@
+"""The few CUDA driver calls that the NVIDIA backends share.
+
+They go through ctypes: that needs no package and no compiler, and nothing launches faster.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import struct
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import byref, c_char_p, c_int, c_uint64, c_void_p
+from functools import cache
+from typing import Any
+
+from maskops.backends.gpu_backend import Kernel, fold_rows
+
+_NOT_READY = 600
+_CAPABILITY_ATTRIBUTES = 75, 76
+_MEMORY_TYPE, _DEVICE_POINTER, _HOST_MEMORY = 2, 3, 1
+_MOST_PARAMETERS = 40
+_LAUNCH_CONFIG = "7IPPI12x"  # CUlaunchConfig, padded to where the parameters start.
+
+
+class CudaError(RuntimeError):
+    """A driver call failed."""
+
+
+@cache
+def _driver() -> Any:
+    return ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+
+
+def _check(function: str, status: int) -> None:
+    if status:
+        text = c_char_p()
+        _driver().cuGetErrorString(status, byref(text))
+        raise CudaError(f"{function}: {(text.value or b'unknown').decode()} (CUDA error {status})")
+
+
+def call(function: str, *arguments: Any) -> None:
+    """Plain integers pass as C ints; handles, addresses and sizes need a ctypes wrapper."""
+    _check(function, getattr(_driver(), function)(*arguments))
+
+
+def create(function: str, *arguments: Any) -> c_void_p:
+    """Calls a function whose first parameter receives a handle or an address."""
+    handle = c_void_p()
+    call(function, byref(handle), *arguments)
+    return handle
+
+
+def is_done(function: str, handle: c_void_p) -> bool:
+    """For cuEventQuery and cuStreamQuery."""
+    status = getattr(_driver(), function)(handle)
+    if status != _NOT_READY:
+        _check(function, status)
+    return status == 0
+
+
+def is_capturing(stream: c_void_p) -> bool:
+    status = c_int()
+    call("cuStreamIsCapturing", stream, byref(status))
+    return status.value != 0
+
+
+class _ThreadBuffers(threading.local):
+    """The driver reads these while the GIL is released, so each thread has its own."""
+
+    def __init__(self) -> None:
+        self.context = c_void_p()
+        launch = ctypes.create_string_buffer(
+            struct.calcsize(f"{_LAUNCH_CONFIG}{_MOST_PARAMETERS}q")
+        )
+        first = ctypes.addressof(launch) + struct.calcsize(_LAUNCH_CONFIG)
+        slots = (c_void_p * _MOST_PARAMETERS)(*range(first, first + 8 * _MOST_PARAMETERS, 8))
+        self.for_launch = self.context, byref(self.context), launch, byref(launch), byref(slots)
+
+        self.memory_type, self.device_pointer = c_int(), c_uint64()
+        answers = map(ctypes.addressof, (self.memory_type, self.device_pointer))
+        self.pointer_query = (c_int * 2)(_MEMORY_TYPE, _DEVICE_POINTER), (c_void_p * 2)(*answers)
+
+
+_buffers = _ThreadBuffers()
+
+
+def pinned_address(host_address: int) -> int:
+    """Where the GPU sees this host memory, or 0 if it is pageable."""
+    call("cuPointerGetAttributes", 2, *_buffers.pointer_query, c_uint64(host_address))
+    return _buffers.device_pointer.value if _buffers.memory_type.value == _HOST_MEMORY else 0
+
+
+class Gpu:
+    """A device's primary context, which is the one that torch and CuPy use."""
+
+    def __init__(self, ordinal: int) -> None:
+        call("cuInit", 0)
+        device, major, minor = c_int(), c_int(), c_int()
+        call("cuDeviceGet", byref(device), ordinal)
+        for part, attribute in zip((major, minor), _CAPABILITY_ATTRIBUTES, strict=True):
+            call("cuDeviceGetAttribute", byref(part), attribute, device)
+        self.capability = 10 * major.value + minor.value
+        self.context = create("cuDevicePrimaryCtxRetain", device)
+
+    def is_current(self) -> bool:
+        current, reference = _buffers.for_launch[:2]
+        _driver().cuCtxGetCurrent(reference)
+        return current.value == self.context.value
+
+    @contextmanager
+    def made_current(self) -> Iterator[None]:
+        call("cuCtxPushCurrent_v2", self.context)
+        try:
+            yield
+        finally:
+            create("cuCtxPopCurrent_v2")
+
+    def load(
+        self, image: bytes, name: str, parameters: int, threads: int, shared_bytes: int = 0
+    ) -> Kernel:
+        """Loads a cubin or PTX kernel whose parameters are all 64 bits wide."""
+        with self.made_current():
+            module = create("cuModuleLoadData", image)
+            function = create("cuModuleGetFunction", module, name.encode())
+        # Triton appends scratch pointers to a kernel's parameters; the padding makes them null.
+        pack = struct.Struct(f"{_LAUNCH_CONFIG}{parameters}q32x").pack_into
+        get_context, launch_kernel = _driver().cuCtxGetCurrent, _driver().cuLaunchKernelEx
+        context = self.context.value
+
+        def launch(stream: int, blocks: int, rows: int, arguments: tuple[int, ...]) -> None:
+            current, current_reference, buffer, config, slots = _buffers.for_launch
+            get_context(current_reference)
+            if current.value != context:
+                with self.made_current():
+                    return launch(stream, blocks, rows, arguments)
+            y, z = fold_rows(rows)
+            pack(buffer, 0, blocks, y, z, threads, 1, 1, shared_bytes, stream, 0, 0, *arguments)
+            if status := launch_kernel(config, function, slots, None):
+                _check("cuLaunchKernelEx", status)
+            return None
+
+        return launch
+
+
+gpu = cache(Gpu)

@@ -1,0 +1,148 @@
+// The cuda-cupy kernel. Needs no header. Compiled with ITEMSIZE and the fields of a MaskTile
+// defined: WARPS, STEP_WORDS, STEPS and BLENDS. Strides are in bytes.
+//
+// Each warp takes a run of bitmask words, one per lane and register, and leaves at once if they
+// forbid nothing. Otherwise it walks the run in steps, and decides for each 16-byte pack of logits
+// whether to skip it, fill it without reading, or blend it.
+
+typedef long long i64;
+typedef unsigned int u32;
+
+#if ITEMSIZE == 2
+typedef unsigned short Logit;
+#elif ITEMSIZE == 4
+typedef u32 Logit;
+#else
+typedef unsigned long long Logit;
+#endif
+
+constexpr u32 ALL = ~0u;
+constexpr int LINE_BYTES = 128;
+constexpr int PACK = 16 / ITEMSIZE;  // logits in a pack
+constexpr u32 WHOLE_PACK = (1u << PACK) - 1;
+constexpr int STEP_PACKS = STEP_WORDS / PACK;  // for each lane
+constexpr int RUN_WORDS = STEP_WORDS * STEPS;
+constexpr int RUN_LOGITS = 32 * RUN_WORDS;
+constexpr int LANE_WORDS = (RUN_WORDS + 31) / 32;
+
+__device__ i64 read_index(const char* array, i64 stride, i64 itemsize, i64 entry) {
+  const char* address = array + entry * stride;
+  return itemsize == 8 ? *(const i64*)address : *(const int*)address;
+}
+
+__device__ int clamp_to(i64 value, int most) { return value < 0 ? 0 : value > most ? most : value; }
+
+// The bits of a word at positions from start up to stop, which may lie outside it.
+__device__ u32 bits_between(int start, int stop) {
+  return __funnelshift_lc(0, ALL, max(start, 0)) & ~__funnelshift_lc(0, ALL, max(stop, 0));
+}
+
+// Word `part` of a pack, with -inf in place of each forbidden logit.
+__device__ u32 blend(u32 old, u32 fill, u32 forbidden, int part) {
+  if (ITEMSIZE > 2) return forbidden >> (4 * part / ITEMSIZE) & 1 ? fill : old;
+  const u32 pair = forbidden >> (2 * part);
+  const u32 replaced = (pair & 1 ? 0xFFFFu : 0) | (pair & 2 ? 0xFFFF0000u : 0);
+  return (old & ~replaced) | (fill & replaced);
+}
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS) mask_logits(
+    char* logits, const char* bitmask, i64 entries, i64 logits_rows, i64 bitmask_rows,
+    const char* rows, i64 rows_stride, i64 rows_itemsize,
+    const char* mask_rows, i64 mask_rows_stride, i64 mask_rows_itemsize,
+    i64 row_stride, i64 column_stride, i64 columns,
+    i64 mask_row_stride, i64 word_stride, i64 words, i64 vocab_offset, i64 fill) {
+  const i64 entry = (i64)blockIdx.z * gridDim.y + blockIdx.y;
+  if (entry >= entries) return;
+  i64 row = entry, mask_row = entry;
+  if (rows || mask_rows) {
+    if (rows) row = read_index(rows, rows_stride, rows_itemsize, entry);
+    mask_row = mask_rows ? read_index(mask_rows, mask_rows_stride, mask_rows_itemsize, entry) : row;
+    if (row < 0 || row >= logits_rows || mask_row < 0 || mask_row >= bitmask_rows) return;
+  }
+
+  const int lane = threadIdx.x % 32;
+  const bool is_dense = BLENDS || column_stride == ITEMSIZE;
+  const i64 stride = BLENDS ? ITEMSIZE : column_stride;
+  char* const row_start = logits + row * row_stride;
+  const int lead = is_dense ? (int)((i64)row_start & (LINE_BYTES - 1)) / ITEMSIZE : 0;
+  const i64 column = (i64)(blockIdx.x * WARPS + threadIdx.x / 32) * RUN_LOGITS - lead;
+  if (column >= columns) return;
+  char* const run = row_start + column * stride;
+
+  const i64 first_word = (vocab_offset + column) >> 5;
+  const int shift = (vocab_offset + column) & 31;
+  const char* const mask = bitmask + mask_row * mask_row_stride + (first_word + lane) * word_stride;
+  u32 forbidden[LANE_WORDS];
+  const bool is_inner = column >= 0 && column + RUN_LOGITS <= columns;
+  if (is_inner && shift == 0 && first_word + RUN_WORDS <= words) {
+#pragma unroll
+    for (int i = 0; i < LANE_WORDS; ++i)
+      forbidden[i] = 32 * i + lane < RUN_WORDS ? ~__ldg((const u32*)(mask + 32 * i * word_stride)) : 0;
+  } else {
+    const int words_start = clamp_to(-first_word, RUN_WORDS + 1);
+    const int words_stop = clamp_to(words - first_word, RUN_WORDS + 1);
+    auto read = [&](int i) {  // Tokens past the bitmask's end are forbidden.
+      const bool exists = i + lane >= words_start && i + lane < words_stop;
+      return exists ? __ldg((const u32*)(mask + i * word_stride)) : 0;
+    };
+#pragma unroll
+    for (int i = 0; i < LANE_WORDS; ++i)
+      forbidden[i] = ~__funnelshift_r(read(32 * i), shift ? read(32 * i + 1) : 0, shift);
+
+    const int start = clamp_to(-column, RUN_LOGITS), stop = clamp_to(columns - column, RUN_LOGITS);
+#pragma unroll
+    for (int i = 0; i < LANE_WORDS; ++i) {
+      if (is_inner && RUN_WORDS >= 32) break;
+      const int at = 32 * (32 * i + lane);
+      forbidden[i] &= bits_between(start - at, stop - at);
+      if (!BLENDS) continue;
+      // A pack that sticks out of the row must not be blended.
+      const u32 packed = bits_between((start + PACK - 1 & -PACK) - at, (stop & -PACK) - at);
+      for (u32 loose = forbidden[i] & ~packed; loose; loose &= loose - 1)
+        ((Logit*)run)[at + __ffs(loose) - 1] = fill;
+      forbidden[i] &= packed;
+    }
+  }
+
+  if (STEPS > 1) {
+    u32 any = 0;
+#pragma unroll
+    for (int i = 0; i < LANE_WORDS; ++i) any |= forbidden[i];
+    if (!__any_sync(ALL, any)) return;
+  }
+
+  const u32 low = fill, high = ITEMSIZE == 8 ? fill >> 32 : low;
+#pragma unroll 1
+  for (int word = 0; word < RUN_WORDS; word += STEP_WORDS) {
+    // Registers cannot be indexed at run time, so the next word moves to the front.
+    if (word > 0 && word % 32 == 0) {
+#pragma unroll
+      for (int i = 1; i < LANE_WORDS; ++i) forbidden[i - 1] = forbidden[i];
+    }
+    if (!(__ballot_sync(ALL, forbidden[0]) >> word % 32 & ALL >> (32 - STEP_WORDS))) continue;
+
+    char* const first_pack = run + (32 * word + lane * PACK) * stride;
+    u32 bits[STEP_PACKS];
+    uint4 packs[STEP_PACKS];
+#pragma unroll
+    for (int i = 0; i < STEP_PACKS; ++i) {  // All the loads go out before the first store.
+      const int holder = word % 32 + i * PACK + lane * PACK / 32;
+      bits[i] = __shfl_sync(ALL, forbidden[0], holder) >> lane * PACK % 32 & WHOLE_PACK;
+      packs[i] = make_uint4(low, high, low, high);
+      if (BLENDS && bits[i] && bits[i] != WHOLE_PACK) packs[i] = ((uint4*)first_pack)[32 * i];
+    }
+#pragma unroll
+    for (int i = 0; i < STEP_PACKS; ++i) {
+      char* const pack = first_pack + 32 * PACK * i * stride;
+      if (BLENDS ? bits[i] != 0 : is_dense && bits[i] == WHOLE_PACK) {
+        *(uint4*)pack =
+            make_uint4(blend(packs[i].x, low, bits[i], 0), blend(packs[i].y, high, bits[i], 1),
+                       blend(packs[i].z, low, bits[i], 2), blend(packs[i].w, high, bits[i], 3));
+      } else if (!BLENDS && bits[i]) {
+#pragma unroll
+        for (int j = 0; j < PACK; ++j)
+          if (bits[i] >> j & 1) *(Logit*)(pack + j * stride) = fill;
+      }
+    }
+  }
+}

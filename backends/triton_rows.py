@@ -1,0 +1,84 @@
+"""What the Triton kernels share: finding a row, and reading its mask.
+
+Every run-time argument is a 64-bit integer, addresses too, and strides are in bytes.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+Value = tl.tensor
+
+
+@triton.jit
+def pointer(address: Value, dtype: tl.constexpr) -> Value:
+    return address.to(tl.int64).to(tl.pointer_type(dtype))
+
+
+@triton.jit
+def grid_entry() -> Value:
+    return tl.program_id(2).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
+
+
+@triton.jit
+def clamp_to(value: Value, most: Value) -> Value:
+    return tl.minimum(tl.maximum(value, 0), most).to(tl.int32)
+
+
+@triton.jit
+def read_index(array: Value, stride: Value, itemsize: Value, entry: Value, default: Value) -> Value:
+    """`entry` is a scalar or a block; where there is no array the result is `default`."""
+    index = default
+    if array != 0:
+        if itemsize == 8:
+            index = tl.load(pointer(array + entry * stride, tl.int64))
+        else:
+            index = tl.load(pointer(array + entry * stride, tl.int32)).to(tl.int64)
+    return index
+
+
+@triton.jit
+def bits_between(start: Value, stop: Value, WORDS: tl.constexpr) -> Value:
+    """Words whose bits are set at the positions from `start` up to `stop`."""
+    at = 32 * tl.arange(0, WORDS)
+    from_start = tl.where(start - at < 32, -1 << clamp_to(start - at, 31), 0)
+    from_stop = tl.where(stop - at < 32, -1 << clamp_to(stop - at, 31), 0)
+    return from_start & ~from_stop
+
+
+@triton.jit
+def forbidden_words(
+    mask: Value, word_stride: Value, words: Value, token: Value, start: Value, stop: Value,
+    WORDS: tl.constexpr,
+) -> Value:  # fmt: skip
+    """Bit p is set where token + p is forbidden, for positions from `start` up to `stop`."""
+    first_word, shift = token >> 5, (token & 31).to(tl.int32)
+    words_start = clamp_to(-first_word, WORDS + 1)
+    words_stop = clamp_to(words - first_word, WORDS + 1)
+    index = tl.arange(0, WORDS)
+    address = mask + first_word * word_stride + index.to(tl.int64) * word_stride
+    exists = (index >= words_start) & (index < words_stop)
+    allowed = tl.load(pointer(address, tl.uint32), mask=exists, other=0)
+    if shift != 0:
+        exists = (index + 1 >= words_start) & (index + 1 < words_stop)
+        spill = tl.load(pointer(address + word_stride, tl.uint32), mask=exists, other=0)
+        allowed = (allowed >> shift.to(tl.uint32)) | (spill << (32 - shift).to(tl.uint32))
+    forbidden = ~allowed.to(tl.int32, bitcast=True)
+    if (start > 0) | (stop < 32 * WORDS):
+        forbidden &= bits_between(start, stop, WORDS)
+    return forbidden
+
+
+@triton.jit
+def busy_steps(words: Value, STEPS: tl.constexpr) -> Value:
+    """Bit s is set where step s has a word other than 0."""
+    step = tl.arange(0, words.numel) // (words.numel // STEPS)
+    return tl.reduce_or(tl.where(words != 0, 1 << step, 0), 0)
+
+
+@triton.jit
+def pack_bits(words: Value, pack: Value, PACK: tl.constexpr) -> Value:
+    """A column with the bits of each of these packs."""
+    word = tl.gather(words, pack * PACK >> 5, 0)
+    return ((word >> (pack * PACK & 31)) & ((1 << PACK) - 1))[:, None]

@@ -1,0 +1,3 @@
+from maskops.cli import main
+
+raise SystemExit(main())

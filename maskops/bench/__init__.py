@@ -1,0 +1,1 @@
+"""Workloads and timing, shared by `maskops bench`, `maskops tune` and the pytest benchmarks."""

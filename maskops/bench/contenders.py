@@ -1,0 +1,97 @@
+"""Our backends and the installed peers, each called the way its users call it."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import maskops
+from maskops.bench.inputs import Step
+from maskops.bench.workloads import Workload
+from maskops.diagnostics import backend_problems
+from maskops.layout import HOST, Array, Device, Library
+
+Call = Callable[[], Array]
+
+AUTO = "auto"
+PEER_DEFAULT = {"cpu": "xgrammar-cpu", "cuda": "xgrammar-triton", "hip": "xgrammar-triton"}
+COMPILE_BASELINE = "xgrammar-torch-compile"
+
+
+class Contender(NamedTuple):
+    name: str
+    is_peer: bool
+    bind: Callable[[Workload, Step], Call | None]
+    """None where the contender has no such call."""
+
+
+def ours(library: Library, device: Device) -> list[Contender]:
+    names = [name for name, problem in backend_problems(library, device).items() if not problem]
+    return [Contender(name, False, partial(_bind_ours, name)) for name in (AUTO, *names)]
+
+
+def _bind_ours(backend: str, workload: Workload, step: Step) -> Call:
+    functions: dict[str, Callable[..., Array]] = {
+        "mask": maskops.apply_token_bitmask_inplace,
+        "argmax": maskops.masked_argmax,
+        "sample": maskops.masked_sample,
+    }
+    options: dict[str, Any] = {"backend": backend}
+    if step.indices is not None:
+        options["indices"] = step.indices
+    if workload.source == "pinned, non_blocking":
+        options["non_blocking"] = True
+    return partial(functions[workload.task], step.logits, step.bitmask, **options)
+
+
+def peers(library: Library, device: Device) -> list[Contender]:
+    found = []
+    has_torch = library.name == "torch"
+    if has_torch and importlib.util.find_spec("xgrammar"):
+        for backend in ("cpu",) if device == HOST else ("triton", "cuda"):
+            found.append(_peer(f"xgrammar-{backend}", "xgrammar", backend=backend))
+        found.append(_peer(COMPILE_BASELINE, "xgrammar", backend="torch_compile"))
+    for name, package in (("llguidance", "llguidance"), ("outlines", "outlines_core.kernels")):
+        if importlib.util.find_spec(package.partition(".")[0]):
+            kinds = ["torch"] * has_torch + ["numpy"] * (device == HOST)
+            found += [_peer(f"{name}-{kind}", f"{package}.{kind}") for kind in kinds]
+    return found
+
+
+def _peer(name: str, module: str, **options: Any) -> Contender:
+    def bind(workload: Workload, step: Step) -> Call | None:
+        logits, bitmask, indices = step
+        takes_numpy = module.endswith("numpy")
+        if (indices is not None and module != "xgrammar") or (
+            takes_numpy and workload.dtype != "float32"
+        ):
+            return None
+        if takes_numpy and hasattr(logits, "numpy"):
+            logits, bitmask = logits.numpy(), bitmask.numpy()
+        apply = importlib.import_module(module).apply_token_bitmask_inplace
+        keywords = options if indices is None else {**options, "indices": indices}
+        mask: Call = partial(apply, logits, bitmask, **keywords)
+        if workload.source != "device":
+            later = workload.source == "pinned, non_blocking"
+
+            def mask() -> None:
+                apply(logits, bitmask.to(logits.device, non_blocking=later), **keywords)
+
+        if workload.task == "mask":
+            return mask
+        if workload.task == "argmax":
+            return lambda: (mask(), logits.argmax(-1))[1]
+        return None if takes_numpy else lambda: (mask(), _exponential_race(logits))[1]
+
+    return Contender(name, True, bind)
+
+
+def _exponential_race(logits: Array) -> Array:
+    """How engines sample in torch without synchronising."""
+    import torch
+
+    probabilities = logits.softmax(-1, dtype=torch.float32)
+    return probabilities.div_(torch.empty_like(probabilities).exponential_()).argmax(-1)

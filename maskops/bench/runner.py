@@ -1,0 +1,100 @@
+"""Checks, then times, each contender on each workload."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import platform
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from tqdm import tqdm
+
+import maskops
+from maskops.bench.contenders import Call, Contender
+from maskops.bench.inputs import Inputs
+from maskops.bench.timing import measure, memory_floor
+from maskops.bench.workloads import Recording, Workload
+from maskops.layout import HOST, Device, Library
+
+_PACKAGES = (
+    "numpy", "torch", "triton", "cupy-cuda13x", "cupy-cuda12x", "numba", "numba-cuda",
+    "xgrammar", "llguidance", "outlines-core",
+)  # fmt: skip
+
+
+class WrongResultError(RuntimeError):
+    pass
+
+
+@dataclass
+class Row:
+    workload: Workload
+    ours: dict[str, float] = field(default_factory=dict)
+    peers: dict[str, float] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+    floor: float | None = None
+
+    @property
+    def times(self) -> dict[str, float]:
+        return self.ours | self.peers
+
+
+def versions() -> dict[str, str]:
+    found = {"maskops": maskops.__version__, "python": platform.python_version()}
+    for package in _PACKAGES:
+        for distribution in importlib.metadata.distributions(name=package):
+            found.setdefault(package, distribution.version)
+    return found
+
+
+def checked_calls(contender: Contender, inputs: Inputs) -> list[Call]:
+    """A call for each step, each seen to be right; none if the contender has no such call."""
+    calls = []
+    for step in inputs.steps:
+        call = contender.bind(inputs.workload, step)
+        if call is None:
+            return []
+        with warnings.catch_warnings():
+            if contender.is_peer:
+                warnings.simplefilter("ignore")
+            if not inputs.is_right(step, call):
+                raise WrongResultError(f"{contender.name} is wrong on {inputs.workload}")
+        calls.append(call)
+    return calls
+
+
+def run(
+    workloads: Iterable[Workload],
+    contenders: Sequence[Contender],
+    recording: Recording,
+    library: Library,
+    device: Device,
+    seconds: float,
+) -> list[Row]:
+    if library.name == "torch":
+        # Past the default limit a torch.compile peer would run eagerly, which is not its speed.
+        importlib.import_module("torch._dynamo").config.recompile_limit = 256
+    rows = []
+    unusable: dict[str, str] = {}
+    for workload in tqdm(list(workloads), desc="bench", unit="cell", leave=False, disable=None):
+        inputs, row = Inputs(workload, recording, library, device), Row(workload)
+        for contender in contenders:
+            if contender.name in unusable:
+                continue
+            try:
+                calls = checked_calls(contender, inputs)
+            except Exception as error:
+                if not contender.is_peer:
+                    raise
+                reason = row.failures[contender.name] = f"{type(error).__name__}: {error!s:.120}"
+                if not rows and not isinstance(error, WrongResultError):
+                    unusable[contender.name] = reason  # Such as a build that fails each time.
+                continue
+            if calls:
+                times = row.peers if contender.is_peer else row.ours
+                times[contender.name] = measure(inputs, calls, seconds)
+        if device != HOST and workload.suite in ("classic", "ragged", "subset"):
+            row.floor = memory_floor(inputs)
+        rows.append(row)
+    return rows

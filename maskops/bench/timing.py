@@ -1,0 +1,126 @@
+"""Clocks, in microseconds, and the least time that the memory system allows."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from maskops.bench.inputs import Inputs
+from maskops.layout import HOST, Array
+
+_FLUSH_BYTES = 256 * 2**20
+_SPIN_CYCLES_PER_SECOND = 3e9  # Above any GPU's clock, so that the spin outlasts the queueing.
+
+
+def measure(inputs: Inputs, calls: Sequence[Callable[[], object]], seconds: float) -> float:
+    """The time of one step, on the clock that suits the workload."""
+    if inputs.device == HOST:
+        return call_time(calls[0], seconds)
+    import torch
+
+    if inputs.workload.suite == "call":
+        return call_time(calls[0], 5 * seconds, torch.cuda.synchronize)
+    if inputs.workload.source == "device":
+        return gpu_time(calls[0], seconds)
+    return finished_time(calls, seconds)
+
+
+def call_time(
+    call: Callable[[], object], seconds: float, finish: Callable[[], None] = lambda: None
+) -> float:
+    """Wall time per call, back to back: the median of five runs."""
+
+    def run(repeats: int) -> float:
+        finish()
+        start = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        finish()
+        return (time.perf_counter() - start) / repeats
+
+    once = run(1)
+    if once > seconds / 5:
+        return 1e6 * min(once, run(1))
+    repeats = round(seconds / 5 / run(1 + int(seconds / 50 / once))) + 1
+    return 1e6 * statistics.median(run(repeats) for _ in range(5))
+
+
+def finished_time(calls: Sequence[Callable[[], object]], seconds: float) -> float:
+    """From the call until an idle GPU has finished: each call's median, averaged."""
+    import torch
+
+    times: list[list[float]] = [[] for _ in calls]
+    deadline = time.perf_counter() + seconds
+    while len(times[0]) < 7 or time.perf_counter() < deadline:
+        for call, samples in zip(calls, times, strict=True):
+            start = time.perf_counter()
+            call()
+            torch.cuda.synchronize()
+            samples.append(time.perf_counter() - start)
+    return 1e6 * statistics.mean(map(statistics.median, times))
+
+
+@cache
+def _flush_buffer() -> Array:
+    import torch
+
+    return torch.empty(_FLUSH_BYTES // 4, dtype=torch.int32, device="cuda")
+
+
+def gpu_time(call: Callable[[], object], seconds: float) -> float:
+    """The median between events, with a cold L2, queued behind a spin so that no host time shows."""
+    import torch
+
+    flush = _flush_buffer()
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    flush.zero_()
+    call()
+    queueing = time.perf_counter() - start
+    torch.cuda.synchronize()
+    repeats = min(41, max(3, int(seconds / (time.perf_counter() - start))))
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
+    torch.cuda._sleep(int(repeats * min(queueing + 5e-5, 2e-3) * _SPIN_CYCLES_PER_SECOND))
+    for before, after in events:
+        flush.zero_()
+        before.record()
+        call()
+        after.record()
+    torch.cuda.synchronize()
+    return 1e3 * statistics.median(before.elapsed_time(after) for before, after in events)
+
+
+class Ceilings(NamedTuple):
+    launch_microseconds: float
+    copy_bytes_per_microsecond: float
+    fill_bytes_per_microsecond: float
+
+
+@cache
+def ceilings() -> Ceilings:
+    import torch
+
+    source, target = torch.empty(2, 2**28, dtype=torch.int32, device="cuda")
+    launch = gpu_time(lambda: torch.cuda._sleep(0), 0.02)
+    copy = gpu_time(lambda: target.copy_(source), 0.02) - launch
+    fill = gpu_time(lambda: target.fill_(1), 0.02) - launch
+    return Ceilings(launch, 2 * source.nbytes / copy, target.nbytes / fill)
+
+
+def memory_floor(inputs: Inputs) -> float:
+    """A launch, the bitmask read, each mixed 32-byte sector copied and each masked one filled."""
+    words = inputs.words[:: inputs.workload.every]
+    itemsize = inputs.steps[0].logits.itemsize
+    if itemsize == 8:
+        sectors, all_allowed = np.stack([words.view(np.uint8) >> 4, words.view(np.uint8) & 15]), 15
+    else:
+        sectors, all_allowed = words.view(f"u{4 // itemsize}"), 2 ** (32 // itemsize) - 1
+    masked = sectors.size - np.count_nonzero(sectors)
+    mixed = np.count_nonzero(sectors != all_allowed) - masked
+    launch, copy, fill = ceilings()
+    return float(launch + (words.nbytes + 64 * mixed) / copy + 32 * masked / fill)

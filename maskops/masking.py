@@ -1,0 +1,70 @@
+"""The main call."""
+
+from __future__ import annotations
+
+import sys
+
+from maskops.arrays import LIBRARY_BY_TYPE, is_dispatched_tensor
+from maskops.layout import Array
+from maskops.plans import resolve
+from maskops.rows import IndexArgument
+
+
+def needs_torch_op(logits: Array) -> bool:
+    """True under torch.compile, and for tensors that only torch's dispatcher can look into."""
+    torch = sys.modules.get("torch")
+    return torch is not None and (
+        torch.compiler.is_dynamo_compiling()
+        or (type(logits) not in LIBRARY_BY_TYPE and is_dispatched_tensor(logits))
+    )
+
+
+def apply_token_bitmask_inplace(
+    logits: Array,
+    bitmask: Array,
+    *,
+    vocab_size: int | None = None,
+    indices: IndexArgument = None,
+    bitmask_indices: IndexArgument = None,
+    vocab_offset: int = 0,
+    non_blocking: bool = False,
+    masked_count: int | None = None,
+    backend: str | None = None,
+) -> None:
+    """Sets each logit that `bitmask` forbids to -inf. Allowed logits keep their exact bits.
+
+    Args:
+        logits: A 1-D or 2-D float array (torch, NumPy or CuPy) with any strides.
+        bitmask: int32 or uint32 words, on the logits' device or the host. Token `t` is allowed
+            where bit `t % 32` of word `t // 32` is 1. Tokens past the last word are masked.
+        vocab_size: Tokens from this id onward are left alone.
+        indices: The rows of `logits` to mask; by default, all.
+        bitmask_indices: For each selected row, the bitmask row that it takes, or -1 for none.
+            By default a row takes the bitmask row of the same number.
+        vocab_offset: The token id of column 0, for a vocabulary shard.
+        non_blocking: Lets the GPU read a pinned bitmask after this call has returned.
+        masked_count: About how many tokens a row masks. It changes only the speed.
+        backend: A backend's name or "auto"; overrides the MASKOPS_BACKEND variable.
+
+    Raises:
+        TypeError, ValueError, IndexError: Bad input; nothing has been written.
+        BackendError: The named backend cannot run this call.
+    """
+    if needs_torch_op(logits):
+        from maskops import torch_ops
+
+        torch_ops.mask(
+            logits, bitmask, vocab_size, indices, bitmask_indices, vocab_offset, non_blocking,
+            masked_count, backend,
+        )  # fmt: skip
+        return
+    plan, selection = resolve(
+        "mask", logits, bitmask, vocab_size, indices, bitmask_indices, vocab_offset, non_blocking,
+        masked_count, backend,
+    )  # fmt: skip
+    spec = plan.spec
+    if selection.entries and spec.columns:
+        plan.launch(logits, bitmask, selection)
+        mark_written = spec.logits.library.mark_written
+        if mark_written is not None and not spec.logits.records_gradients:
+            mark_written((logits,))
