@@ -17,6 +17,7 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from maskops.backends.cpu_vectors import (
     SCAN_WORDS,
     blend_lanes,
+    count_bits,
     fill_lanes,
     gather_lanes,
     lanewise_max,
@@ -55,11 +56,18 @@ def _word_at(mask: Mask, column: int) -> int:
 
 
 @_helper
+def _is_inside(mask: Mask, column: int) -> bool:
+    """Whether the bits of a scan's columns are all there, in neighbouring words."""
+    _, stride, words, offset = mask
+    return stride == 4 and offset + column + _SCAN_COLUMNS <= 32 * words
+
+
+@_helper
 def _scan(mask: Mask, column: int, word: int) -> int:
     """A bit for each of the next `SCAN_WORDS` words of columns; 0 where it is sure to be `word`."""
-    address, stride, words, offset = mask
+    address, _, _, offset = mask
     index, spill = (offset + column) >> 5, (offset + column) & 31 != 0
-    if stride != 4 or index + SCAN_WORDS + spill > words:
+    if not _is_inside(mask, column):
         return ALL
     flags = words_other_than(address + 4 * index, word)
     return flags | words_other_than(address + 4 * index + 4, word) if spill else flags
@@ -94,6 +102,19 @@ def _mask_row(fill: Any, row: int, stride: int, columns: int, mask: Mask) -> int
         if _scan(mask, first, 0) == 0:
             for word in range(words):
                 fill_lanes(row + (first + 32 * word) * size, fill)
+            touched += 32 * words
+            continue
+        if (
+            _is_inside(mask, first) and 3 * count_bits(busy) > SCAN_WORDS
+        ):  # Quicker without branches.
+            address, _, _, offset = mask
+            address += 4 * ((offset + first) >> 5)
+            shift = (offset + first) & 31
+            for word in range(words):
+                bits = load_word(address + 4 * word)
+                if shift:
+                    bits = (bits | load_word(address + 4 * word + 4) << 32) >> shift
+                blend_lanes(row + (first + 32 * word) * size, bits, fill)
             touched += 32 * words
             continue
         busy &= (1 << words) - 1

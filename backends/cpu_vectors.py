@@ -113,6 +113,11 @@ def words_other_than(typing: Any, address: Any, word: Any) -> Any:
 
 
 @intrinsic
+def count_bits(typing: Any, bits: Any) -> Any:
+    return types.int64(types.int64), lambda context, builder, _, bits: builder.ctpop(bits[0])
+
+
+@intrinsic
 def fill_lanes(typing: Any, address: Any, fill: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         _store(builder, arguments[0], _splat(builder, arguments[1]))

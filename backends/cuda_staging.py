@@ -15,11 +15,10 @@ from maskops.arrays import numpy_rows
 from maskops.backends import cuda_driver as driver
 from maskops.backends.operands import NO_INDEX, Run, device_index_operands, layout_operands
 from maskops.backends.pinned_pool import Slot, pool_of
-from maskops.backends.uploads import capture_error
 from maskops.bitmask import word_count
 from maskops.layout import HOST, Array
 from maskops.rows import DeviceIndex, Index, Selection
-from maskops.spec import Spec
+from maskops.spec import Spec, refuse_capture
 
 _PIECE_BYTES = 2**19
 """The GPU masks one piece of a large bitmask while the host copies the next."""
@@ -39,7 +38,6 @@ class StagedFeed:
         self._spec = spec
         self._gpu, self._pool = driver.gpu(logits.device.ordinal), pool_of(logits.device.ordinal)
         self._current_stream = logits.library.stream_getter(logits.device)
-        self._host_inputs = spec.host_inputs
         self._layout = layout_operands(spec)
         self._may_read_in_place = bitmask.column_stride == 4 and bitmask.row_stride % 4 == 0
         # Rows start on 128 bytes, the size in which the bus reads best.
@@ -60,7 +58,7 @@ class StagedFeed:
         spec, stream = self._spec, c_void_p(self._current_stream())
         address = spec.bitmask.library.address(bitmask)
         is_on_host, waits = spec.bitmask.device == HOST, False
-        is_capturing = driver.is_capturing(stream)
+        is_capturing = is_on_host and driver.is_capturing(stream)
         if is_on_host:
             if not (spec.non_blocking or is_capturing):
                 is_large = selection.entries * self._row_bytes >= _WAIT_BYTES
@@ -68,9 +66,8 @@ class StagedFeed:
             in_place = (spec.non_blocking or waits) and self._may_read_in_place and address % 4 == 0
             address = driver.pinned_address(address) if in_place else 0
         if is_capturing:
-            stale = [name for name in self._host_inputs if name != "bitmask" or not address]
-            if stale:
-                raise capture_error(stale)
+            if not address:
+                refuse_capture(spec)
             _captured_bitmasks[address] = bitmask
 
         slots: list[Slot] = []

@@ -2,117 +2,44 @@
 
 from __future__ import annotations
 
-from functools import cache
-from types import FunctionType
-
 import torch
 
-from maskops import state
-from maskops.arrays_torch import LIBRARY, torch_device
+from maskops.arrays_torch import LIBRARY
 from maskops.backend import Backend, Masker, Tile
+from maskops.backends.torch_blend import Blender
 from maskops.backends.uploads import upload
 from maskops.bitmask import pack_token_bitmask, word_count
-from maskops.layout import Array, Device
+from maskops.layout import Array
 from maskops.rows import DeviceIndex, Selection
 from maskops.spec import Spec
 
 
-def _blend(bits: Array, words: Array, bit_values: Array, fill: Array) -> None:
-    """`bits` has one more axis than `words`. As integers, NaNs keep their payloads."""
-    bits.copy_(torch.where(words[..., None] & bit_values != 0, bits, fill))
-
-
-class _Blender:
-    """`_blend` for one dtype and device, compiled for the two forms that cover every batch."""
-
-    def __init__(self, device: Device, dtype: torch.dtype, fill: int) -> None:
-        self._device = target = torch_device(device)
-        self._dtype = dtype
-        self._bit_values = 1 << torch.arange(32, dtype=torch.int32, device=target)
-        self._fill = torch.full((1,), fill, dtype=dtype, device=target)
-        self._graphs: dict[int, Array] = {}
-
-    def prepare(self, word_axes: int) -> None:
-        """Compiles on scratch, with sizes that share no value for dynamo to specialise on."""
-        if word_axes in self._graphs or self._device.type == "meta":
-            return
-        # A code object of its own keeps each graph clear of dynamo's recompile limit.
-        function = FunctionType(_blend.__code__.replace(), globals(), _blend.__name__)
-        graph = torch.compile(function, dynamic=True, fullgraph=True)
-        rows, words = (37, 4001) if word_axes == 2 else (1, 40_001)
-        with torch.inference_mode(False):
-            bits = torch.zeros(rows, 32 * words + 7, dtype=self._dtype, device=self._device)
-            masks = torch.zeros(rows, words + 2, dtype=torch.int32, device=self._device)
-            torch._dynamo.mark_static(self._bit_values)
-        bits, masks = bits[:, : 32 * words].view(rows, words, 32), masks[:, :words]
-        try:
-            self._run(graph, *((bits, masks) if word_axes == 2 else (bits[0], masks[0])))
-        except Exception as error:
-            cause = f"{type(error).__name__}: {str(error).strip().splitlines()[0]}"
-            state.warn_once("eager", f"torch.compile does not work here ({cause}); running eagerly")
-            graph = _blend
-        self._graphs[word_axes] = graph
-
-    def _run(self, graph: Array, bits: Array, words: Array) -> None:
-        with torch.inference_mode(False), torch.no_grad():
-            graph(_unattached(bits), _unattached(words), self._bit_values, self._fill)
-
-    def __call__(self, bits: Array, words: Array, *, eagerly: bool) -> None:
-        rows, whole = len(bits), bits.shape[1] // 32
-        if whole < words.shape[1]:
-            tail = bits[:, 32 * whole :]
-            _blend(tail, words[:, whole], self._bit_values[: tail.shape[1]], self._fill)
-            bits, words = bits[:, : 32 * whole], words[:, :whole]
-        groups = bits.unflatten(1, (whole, 32))
-        if groups.is_contiguous() and words.is_contiguous():
-            groups, words = groups.view(rows * whole, 32), words.view(rows * whole)
-        graph = self._graphs.get(words.ndim)
-        if eagerly or graph is None or whole < 2 or groups.stride(-1) != 1 or words.stride(-1) != 1:
-            _blend(groups, words, self._bit_values, self._fill)
-        else:
-            self._run(graph, groups, words)
-
-
-def _unattached(view: Array) -> Array:
-    """The same memory as a plain tensor, since dynamo would guard on a view's base and mode."""
-    storage = view.untyped_storage()
-    plain = torch.empty(0, dtype=view.dtype, device=view.device)
-    return plain.set_(storage, view.storage_offset(), view.shape, view.stride())
-
-
-_blender = cache(_Blender)
-
-
 class TorchCompileBackend(Backend):
-    records_gradients = True
+    records_gradients = starts_slowly = True
 
     def unsupported(self, spec: Spec) -> list[str]:
         return [] if spec.logits.library is LIBRARY else ["needs logits that are a torch tensor"]
 
     def prepare_mask(self, spec: Spec, tile: Tile) -> Masker:
-        layout = spec.logits
+        layout, blend = spec.logits, Blender(spec)
         integers = getattr(torch, f"int{8 * layout.itemsize}")
-        with torch.inference_mode(False):
-            blend = _blender(layout.device, integers, spec.fill - 256**layout.itemsize)
-        # A backward pass dwarfs the mask, so gradients are not worth a compile's wait.
-        eagerly = layout.records_gradients
-        if spec.columns >= 64 and not eagerly:
-            blend.prepare(word_axes=1)
-            flat = layout.contiguous(spec.columns), spec.bitmask.contiguous(spec.columns // 32)
-            if flat != (layout, spec.bitmask) or spec.columns % 32 or spec.vocab_offset:
-                blend.prepare(word_axes=2)
+        has_host_inputs = bool(spec.host_inputs)
+        is_ready = spec.bitmask.library is LIBRARY and spec.bitmask.dtype == "int32"
 
         def mask(logits: Array, bitmask: Array, selection: Selection) -> None:
-            bits = torch.atleast_2d(logits.detach().view(integers))[:, : spec.columns]
-            is_checked = selection.is_checked
-            bitmask, selection = upload(spec, bitmask, selection)
-            words = torch.atleast_2d(LIBRARY.adopt(bitmask, layout.device).view(torch.int32))
+            placed = selection
+            if has_host_inputs or selection.rows is not None:
+                bitmask, placed = upload(spec, bitmask, selection)
+            words = bitmask if is_ready else LIBRARY.adopt(bitmask, layout.device).view(torch.int32)
+            logits = logits if logits.ndim == 2 else logits[None]
+            words = words if words.ndim == 2 else words[None]
             if selection.rows is None and selection.mask_rows is None:
-                blend(bits, _words_of_columns(words, spec), eagerly=eagerly)
+                blend(logits, _words_of_columns(words, spec))
                 return
-            rows, words = _selected(spec, words, selection, is_checked)
+            rows, words = _selected(spec, words, placed, selection.is_checked)
+            bits = logits.detach().view(integers)[:, : spec.columns]
             chosen = bits[rows]
-            blend(chosen, words, eagerly=eagerly)
+            blend(chosen, words)
             bits[rows] = chosen
 
         def mask_with_gradients(logits: Array, bitmask: Array, selection: Selection) -> None:

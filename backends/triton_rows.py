@@ -5,10 +5,12 @@ Every run-time argument is a 64-bit integer, addresses too, and strides are in b
 
 from __future__ import annotations
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
-Value = tl.tensor
+Value: TypeAlias = tl.tensor
 
 
 @triton.jit

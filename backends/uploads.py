@@ -10,22 +10,14 @@ from maskops.arrays import library_of, numpy_rows
 from maskops.backends.operands import Feed, Run, direct_feed
 from maskops.layout import Array
 from maskops.rows import DeviceIndex, Index, Selection
-from maskops.spec import Spec
-
-
-def capture_error(arguments: list[str]) -> RuntimeError:
-    return RuntimeError(
-        f"a CUDA graph would replay a stale copy of {' and '.join(arguments)}, read from the "
-        "host; pass arrays on the GPU, and change them in place between replays"
-    )
+from maskops.spec import Spec, refuse_capture
 
 
 def upload(spec: Spec, bitmask: Array, selection: Selection) -> tuple[Array, Selection]:
     """The same call with its bitmask and its indices on the logits' device."""
     library, device = spec.logits.library, spec.logits.device
-    if spec.host_inputs and library.is_capturing(device):
-        raise capture_error(spec.host_inputs)
     if "bitmask" in spec.host_inputs:
+        refuse_capture(spec)
         if selection.rows is not None and selection.is_checked:
             used, places = np.unique(np.array(selection.pairs()[1], np.int64), return_inverse=True)
             bitmask = numpy_rows(bitmask)[used].view(np.int32)

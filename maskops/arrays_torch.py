@@ -109,8 +109,12 @@ class TorchLibrary(Library):
         return partial(torch._C._cuda_getCurrentRawStream, device.ordinal)
 
     def is_capturing(self, device: Device) -> bool:
+        if device.kind != _GPU:
+            return False
+        if torch._C._cuda_getDevice() == device.ordinal:  # Switching costs more than asking.
+            return torch.cuda.is_current_stream_capturing()
         with self.using(device):
-            return device.kind == _GPU and torch.cuda.is_current_stream_capturing()
+            return torch.cuda.is_current_stream_capturing()
 
     def current_gpu(self) -> Device | None:
         return Device(_GPU, torch.cuda.current_device()) if torch.cuda.is_available() else None

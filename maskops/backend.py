@@ -43,6 +43,9 @@ class Backend(ABC):
     records_gradients = False
     """Whether `prepare_mask` keeps autograd's history; if not, it never sees such logits."""
 
+    starts_slowly = False
+    """Whether a first call can take many seconds; if so, `maskops tune` ranks it last."""
+
     @abstractmethod
     def unsupported(self, spec: Spec) -> list[str]:
         """The reasons why this backend cannot run such a call; none if it can."""

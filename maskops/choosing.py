@@ -78,6 +78,9 @@ def masked_sample(
         return torch_ops.choose(logits, bitmask, temperature, seed, *options)
     plan, selection = resolve("choose", logits, bitmask, *options)
     layout, rows = plan.spec.logits, selection.logits_rows
+    if not layout.writable and layout.library.name == "torch":  # Its memory holds the negatives.
+        logits = logits.resolve_neg()
+        plan, selection = resolve("choose", logits, bitmask, *options)
     draw = read_draw(temperature, seed, layout, rows)
     if rows and layout.width:
         ids = plan.launch(logits, bitmask, selection, draw)

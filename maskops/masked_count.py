@@ -20,12 +20,22 @@ def sample_pays(spec: Spec, size_class: int, default_backend: str) -> bool:
     # skipped one, which must not be read.
     if spec.logits.device != HOST or spec.indices or spec.bitmask_indices or not spec.bitmask.width:
         return False
-    for masked in MASKED_COUNTS:
+
+    def savings(masked: str) -> dict[str, float]:
+        """For each backend that is ranked ahead of the default one."""
         cell = table_cell("mask", spec, size_class, masked)
         times = {rank.backend: rank.microseconds for rank in cell.ranking} if cell else {}
-        if times.get(default_backend, 0) > min(times.values(), default=0) + _SAMPLE_MICROSECONDS:
-            return True
-    return False
+        ahead = (
+            list(times)[: list(times).index(default_backend)] if default_backend in times else []
+        )
+        return {name: times[default_backend] - times[name] for name in ahead}
+
+    cannot_run = savings(UNKNOWN)
+    return any(
+        saving > _SAMPLE_MICROSECONDS and name not in cannot_run
+        for masked in MASKED_COUNTS
+        for name, saving in savings(masked).items()
+    )
 
 
 def sampled_column(bitmask: Array) -> str:

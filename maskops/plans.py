@@ -22,7 +22,7 @@ from maskops.rows import (
     select_rows,
 )
 from maskops.selector import BACKEND_VARIABLE, Request, requested, select, table_cell
-from maskops.spec import Spec, describe, most_distinct_rows, whole_number
+from maskops.spec import Spec, describe, most_distinct_rows, refuse_capture, whole_number
 from maskops.state import plans
 from maskops.table import UNKNOWN, Cell, masked_column
 from maskops.tables_in_use import TABLE_VARIABLE
@@ -112,6 +112,8 @@ def resolve(
             "expected each element to have memory of its own"
         )
     if has_indices:
+        if HOST in places and plan.spec.logits.device != HOST:
+            refuse_capture(plan.spec)  # Here, because an empty list never reaches a backend.
         return plan, select_rows(rows, mask_rows, logits_rows, bitmask_rows)
     if plan.samples_bitmask:
         return resolve(

@@ -98,6 +98,15 @@ def check_reachable(argument: str, place: Device | None, logits: Device) -> None
         raise ValueError(f"{argument} is on {place} and logits on {logits}; expected {expected}")
 
 
+def refuse_capture(spec: Spec) -> None:
+    """A CUDA graph would hold what the host inputs are now, not what they are at each replay."""
+    if spec.logits.library.is_capturing(spec.logits.device):
+        raise RuntimeError(
+            f"a CUDA graph would replay a stale copy of {' and '.join(spec.host_inputs)}, read "
+            "from the host; pass arrays on the GPU, and change them in place between replays"
+        )
+
+
 def describe(
     logits: Array,
     bitmask: Array,

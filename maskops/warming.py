@@ -36,19 +36,20 @@ def warmup(logits: Array, bitmask: Array | None = None, **options: Any) -> None:
         cells = [c for c in source.section.cells if c.operation == operation] if source else []
         itemsize = plan.cell and plan.cell.itemsize
         with state.lock:
-            for cell in [c for c in cells if c.itemsize == itemsize] or [plan.cell]:
+            for cell in (plan.cell, *(c for c in cells if c.itemsize == itemsize)):
                 for spec in _every_form(plan.spec):
                     select(operation, spec, cell, plan.request)
 
 
 def _every_form(spec: Spec) -> list[Spec]:
-    """Contiguous rows; ragged rows with host inputs and indices; strided columns."""
+    """Contiguous rows; padded rows; ragged rows with host inputs and indices; strided columns."""
     whole = spec.logits.contiguous(_WIDTH)._replace(records_gradients=False)
     words = spec.bitmask.contiguous(_WIDTH // 32)._replace(device=whole.device)
     plain = Spec(whole, words, _WIDTH)
     ragged = whole.contiguous(_WIDTH + 1)
     return [
         plain,
+        replace(plain, logits=whole._replace(row_stride=2 * whole.row_stride)),
         Spec(ragged, words._replace(device=HOST), ragged.width, indices=HOST),
         replace(plain, logits=whole._replace(column_stride=2 * whole.itemsize)),
     ]

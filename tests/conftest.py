@@ -14,12 +14,13 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require",
         default="",
-        help="comma-separated modules, and 'gpu', whose absence fails a test instead of skipping it",
+        help="comma-separated modules, and 'gpu', whose absence fails tests instead of skipping",
     )
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "needs(*names): modules, or 'gpu', that the test needs")
+    config.addinivalue_line("markers", "hub: downloads a model from huggingface.co")
 
 
 def pytest_runtest_setup(item):

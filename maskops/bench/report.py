@@ -92,7 +92,7 @@ def _times_table(rows: list[Row]) -> list[str]:
         for name in names:
             cell = f"{times[name]:.1f}" if name in times else ""
             if cell and baseline in times and name != baseline:
-                cell += f" ({times[baseline] / times[name]:.1f}x)"
+                cell += f" ({times[baseline] / times[name]:#.3g}x)".replace(".x", "x")
             cells.append(cell)
         if has_floor:
             cells.append(f"{row.floor / times[AUTO]:.0%}" if row.floor and AUTO in times else "")

@@ -48,6 +48,12 @@ def versions() -> dict[str, str]:
     return found
 
 
+def allow_recompiles(library: Library) -> None:
+    """Past dynamo's default limit a torch.compile peer runs eagerly, which is not its speed."""
+    if library.name == "torch":
+        importlib.import_module("torch._dynamo").config.recompile_limit = 256
+
+
 def checked_calls(contender: Contender, inputs: Inputs) -> list[Call]:
     """A call for each step, each seen to be right; none if the contender has no such call."""
     calls = []
@@ -72,10 +78,8 @@ def run(
     device: Device,
     seconds: float,
 ) -> list[Row]:
-    if library.name == "torch":
-        # Past the default limit a torch.compile peer would run eagerly, which is not its speed.
-        importlib.import_module("torch._dynamo").config.recompile_limit = 256
-    rows = []
+    allow_recompiles(library)
+    rows: list[Row] = []
     unusable: dict[str, str] = {}
     for workload in tqdm(list(workloads), desc="bench", unit="cell", leave=False, disable=None):
         inputs, row = Inputs(workload, recording, library, device), Row(workload)

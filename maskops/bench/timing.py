@@ -73,7 +73,7 @@ def _flush_buffer() -> Array:
 
 
 def gpu_time(call: Callable[[], object], seconds: float) -> float:
-    """The median between events, with a cold L2, queued behind a spin so that no host time shows."""
+    """The median between events, with a cold L2, queued behind a spin to hide the host."""
     import torch
 
     flush = _flush_buffer()

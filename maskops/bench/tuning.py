@@ -84,6 +84,9 @@ def _ranking(times: Times) -> tuple[Rank, ...]:
         if name not in best or time < best[name].microseconds:
             best[name] = Rank(name, tile, round(time, 2))
     first = next(iter(best))
-    return tuple(
-        sorted(best.values(), key=lambda r: r.microseconds / (_NOISE if r.backend == first else 1))
-    )
+    slow = {e.name for e in registry.entries() if e.name in best and e.backend.starts_slowly}
+
+    def standing(rank: Rank) -> tuple[bool, float]:
+        return rank.backend in slow, rank.microseconds / (_NOISE if rank.backend == first else 1)
+
+    return tuple(sorted(best.values(), key=standing))

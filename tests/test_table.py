@@ -1,0 +1,112 @@
+import json
+import os
+import re
+
+import pytest
+import torch
+from support import ROOT, random_bitmask, use_table
+
+import maskops
+from maskops import registry
+from maskops.table import Rank, read_table, write_table
+from maskops.tables_in_use import SHIPPED_TABLE
+
+pytestmark = pytest.mark.usefixtures("clean_registry")
+
+
+def explain():
+    return maskops.explain(torch.zeros(1, 32), random_bitmask(1, 32))
+
+
+@pytest.fixture
+def table(monkeypatch, tmp_path):
+    path = tmp_path / "tuned.json"
+    use_table(monkeypatch, path, {(1, "unknown"): ["torch-compile"], (8, "few"): ["cpu-numpy"]})
+    return path
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: text.encode(),
+        lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+        lambda text: json.dumps(json.loads(text), indent=4, sort_keys=True).encode(),
+    ],
+)
+def test_a_table_survives_editors(table, save):
+    table.write_bytes(save(table.read_text()))
+    assert explain().backend == "torch-compile"
+    assert str(table) in str(explain())
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("]}]}", "", "Expecting"),
+        ('"format": 1', '"format": 2', "has format 2"),
+        ('"batch": 8', '"batch": "8"', '"batch" is'),
+        ('"batch": 8', '"batch": 0', "batch below 1"),
+        ('"few"', '"some"', "unknown operation or masked count"),
+        ('"hardware"', '"machine"', '"hardware" is missing'),
+        ('["cpu-numpy", [], 100]', '"cpu-numpy"', "a ranking holds"),
+        ("cpu-numpy", "cpu-numba", "edited"),
+    ],
+)
+def test_a_damaged_table_is_named_and_none_of_it_is_used(table, old, new, cause):
+    table.write_text(table.read_text().replace(old, new))
+    with pytest.warns(RuntimeWarning, match=f"{re.escape(str(table))}.*{cause}"):
+        explanation = explain()
+    assert explanation.backend != "torch-compile"
+    assert str(SHIPPED_TABLE) in explanation.table
+
+
+def test_a_named_table_that_is_missing_is_reported(table):
+    table.unlink()
+    with pytest.warns(RuntimeWarning, match="No such file"):
+        explain()
+
+
+def test_a_table_from_other_hardware_is_not_applied(monkeypatch, tmp_path):
+    use_table(monkeypatch, tmp_path / "t.json", {(1, "unknown"): ["torch-compile"]}, "Abacus")
+    with pytest.warns(RuntimeWarning, match="tuned on Abacus"):
+        assert explain().backend != "torch-compile"
+
+
+def test_a_backend_that_has_gone_is_passed_over(monkeypatch, tmp_path):
+    use_table(monkeypatch, tmp_path / "t.json", {(1, "unknown"): ["uninstalled", "cpu-numpy"]})
+    assert explain().backend == "cpu-numpy"
+
+
+def test_a_failed_write_leaves_the_old_table(table, monkeypatch):
+    def full_disk(descriptor):
+        raise OSError("no space left")
+
+    before = table.read_bytes()
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError, match="no space"):
+        write_table(table, [])
+    assert table.read_bytes() == before
+    assert list(table.parent.iterdir()) == [table]
+
+
+def test_format_1_opens_whole():
+    (section,) = read_table(ROOT / "tests" / "data" / "table_format_1.json")
+    assert (section.kind, section.hardware, section.versions) == ("cuda", "GPU", {"torch": "2.11"})
+    assert [cell[:4] for cell in section.cells] == [
+        ("mask", 2, 64, "few"),
+        ("choose", 4, 1, "unknown"),
+    ]
+    assert section.cells[0].ranking == (
+        Rank("triton", (4, 32, 2, 1), 5.5),
+        Rank("torch-compile", (), 12),
+    )
+
+
+@pytest.mark.needs("triton", "numba_cuda")
+def test_the_shipped_table_names_tiles_that_exist():
+    sections = read_table(SHIPPED_TABLE)
+    assert {section.kind for section in sections} == {"cpu", "cuda"}
+    for cell in (cell for section in sections for cell in section.cells):
+        for rank in cell.ranking:
+            assert rank.tile in registry.find(rank.backend).backend.tiles(cell.operation)

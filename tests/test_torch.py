@@ -1,0 +1,142 @@
+"""Autograd and torch.compile."""
+
+import pytest
+import torch
+from support import DEVICES, masked, random_bitmask, run_python
+
+import maskops
+from maskops import apply_token_bitmask_inplace as apply
+
+pytestmark = pytest.mark.parametrize("device", DEVICES)
+
+
+def graphs_compiled():
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_gradients_equal_those_of_masked_fill(device, compiled):
+    bitmask = random_bitmask(3, 100).to(device)
+    weights = torch.randn(3, 2, 100, device=device, requires_grad=True)
+
+    def forward(weights):
+        logits = (weights * 2)[:, -1, :]
+        apply(logits, bitmask)
+        return logits
+
+    ours = (torch.compile(forward, fullgraph=True, backend="aot_eager") if compiled else forward)(
+        weights
+    )
+    theirs = masked((weights * 2)[:, -1, :], bitmask)
+    assert torch.equal(ours, theirs)
+    gradients = [torch.autograd.grad(x.logsumexp(-1).sum(), weights)[0] for x in (ours, theirs)]
+    torch.testing.assert_close(*gradients)
+    assert not gradients[0][:, -1][theirs.isinf()].any()
+
+
+def test_only_torch_compile_takes_logits_that_record_gradients(device):
+    logits, bitmask = (
+        torch.ones(1, 64, device=device, requires_grad=True) * 2,
+        random_bitmask(1, 64),
+    )
+    assert maskops.explain(logits, bitmask).backend == "torch-compile"
+    with torch.no_grad():
+        usual = maskops.explain(logits, bitmask).backend
+    with pytest.raises(maskops.BackendError, match="gradients"):
+        apply(logits, bitmask, backend=usual)
+    assert maskops.masked_argmax(logits, bitmask) == masked(logits, bitmask).argmax()
+
+
+def test_the_write_counts_for_autograds_version_check(device):
+    saved = torch.ones(1, 64, device=device, requires_grad=True).exp()
+    with torch.no_grad():
+        apply(saved, random_bitmask(1, 64))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        saved.sum().backward()
+
+
+def test_fullgraph_with_a_changing_batch(device):
+    @torch.compile(fullgraph=True, dynamic=True)
+    def step(hidden, bitmask, rows):
+        logits = hidden + 1
+        best = maskops.masked_argmax(logits, bitmask)
+        apply(logits[:, :100], bitmask, indices=rows)
+        return logits, best
+
+    counts = []
+    for batch in (5, 9, 2, 33):
+        hidden, bitmask = torch.randn(batch, 120, device=device), random_bitmask(batch, 120, batch)
+        logits, best = step(hidden, bitmask.to(device), torch.arange(batch, device=device))
+        assert torch.equal(logits[:, :100], masked(hidden[:, :100] + 1, bitmask))
+        assert torch.equal(logits[:, 100:], hidden[:, 100:] + 1)
+        assert torch.equal(best, masked(hidden + 1, bitmask).argmax(-1))
+        counts.append(graphs_compiled())
+    assert len(set(counts)) == 1
+
+
+def test_compiled_calls_take_lists_and_numpy_and_draw_afresh(device):
+    @torch.compile(fullgraph=True)
+    def step(logits, bitmask):
+        apply(logits, bitmask, indices=[0, 2], bitmask_indices=(0, 2), backend="auto")
+        draws = [maskops.masked_sample(logits, bitmask, temperature=0.8) for _ in range(2)]
+        return *draws, maskops.masked_sample(logits, bitmask, seed=4)
+
+    logits, bitmask = torch.zeros(8, 999, device=device), random_bitmask(8, 999)
+    first, second, seeded = step(logits, bitmask.numpy())
+    assert logits.isinf().any(1).nonzero().ravel().tolist() == [0, 2]
+    assert not torch.equal(first, second)
+    assert not torch.equal(first, step(logits, bitmask.numpy())[0])
+    assert torch.equal(seeded, maskops.masked_sample(logits, bitmask, seed=4))
+
+
+def test_the_first_call_of_a_process_may_be_a_compiled_one(device):
+    code = f"""
+        import torch, maskops
+        logits = torch.zeros(1, 40, device="{device}")
+        apply = maskops.apply_token_bitmask_inplace
+        step = torch.compile(apply, fullgraph=True, backend="aot_eager")
+        step(logits, torch.tensor([[-1, 0]], dtype=torch.int32))
+        print(int(logits.isinf().sum()))
+    """
+    assert run_python(code) == "8"
+
+
+def test_opcheck(device):
+    import maskops.torch_ops  # noqa: F401
+
+    arrays = torch.randn(3, 100, device=device), random_bitmask(3, 100).to(device)
+    options = 90, torch.tensor([0, 2], device=device), None, 0, False, None, None
+    results = [
+        torch.library.opcheck(torch.ops.maskops.apply_token_bitmask_inplace, (*arrays, *options)),
+        torch.library.opcheck(
+            torch.ops.maskops.masked_sample, (*arrays, 0.5, None, torch.tensor(1), *options)
+        ),
+    ]
+    assert {outcome for result in results for outcome in result.values()} == {"SUCCESS"}
+
+
+def test_eager_calls_never_load_the_op(device):
+    code = f"""
+        import sys, torch, maskops
+        logits = torch.zeros(1, 40, device="{device}")
+        maskops.apply_token_bitmask_inplace(logits, maskops.allocate_token_bitmask(1, 40))
+        print("maskops.torch_ops" in sys.modules)
+    """
+    assert run_python(code) == "False"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_torch_compile_backend_compiles_nothing_after_warmup(device, dtype):
+    maskops.warmup(torch.zeros(1, 8, device=device, dtype=dtype), backend="torch-compile")
+    before = graphs_compiled()
+    modes = torch.enable_grad, torch.no_grad, torch.inference_mode
+    for rows, width in ((1, 4096), (2, 4096), (32, 1024), (7, 5001), (1, 5001), (64, 50_258)):
+        for count, mode in zip((None, 1, rows), modes, strict=True):
+            with mode():
+                logits = torch.zeros(rows * width + 1, device=device, dtype=dtype)
+                logits = logits[count == 1 :][: rows * width].view(rows, width)
+                bitmask = random_bitmask(rows, width).to(device)
+                expected = masked(logits, bitmask)[:count]
+                apply(logits, bitmask, indices=count and range(count), backend="torch-compile")
+                assert torch.equal(logits[:count], expected)
+    assert graphs_compiled() == before
