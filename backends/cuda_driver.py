@@ -15,13 +15,14 @@ from ctypes import byref, c_char_p, c_int, c_uint64, c_void_p
 from functools import cache
 from typing import Any
 
-from maskops.backends.gpu_backend import Kernel, fold_rows
+from maskops.backends.gpu_backend import GRID_ROWS, Kernel, fold_rows
 
 _NOT_READY = 600
 _CAPABILITY_ATTRIBUTES = 75, 76
 _MEMORY_TYPE, _DEVICE_POINTER, _HOST_MEMORY = 2, 3, 1
 _MOST_PARAMETERS = 40
-_LAUNCH_CONFIG = "7IPPI12x"  # CUlaunchConfig, padded to where the parameters start.
+_LAUNCH_CONFIG = "3I16sP16s"  # CUlaunchConfig: grid, block and shared bytes, stream, attributes.
+_START_EARLY = (c_int * 18)(6, 0, 1)  # CUlaunchAttribute: programmatic stream serialization, on.
 
 
 class CudaError(RuntimeError):
@@ -33,16 +34,16 @@ def _driver() -> Any:
     return ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
 
 
-def _check(function: str, status: int) -> None:
-    if status:
-        text = c_char_p()
-        _driver().cuGetErrorString(status, byref(text))
-        raise CudaError(f"{function}: {(text.value or b'unknown').decode()} (CUDA error {status})")
+def _error(function: str, status: int) -> CudaError:
+    text = c_char_p()
+    _driver().cuGetErrorString(status, byref(text))
+    return CudaError(f"{function}: {(text.value or b'unknown').decode()} (CUDA error {status})")
 
 
 def call(function: str, *arguments: Any) -> None:
     """Plain integers pass as C ints; handles, addresses and sizes need a ctypes wrapper."""
-    _check(function, getattr(_driver(), function)(*arguments))
+    if status := getattr(_driver(), function)(*arguments):
+        raise _error(function, status)
 
 
 def create(function: str, *arguments: Any) -> c_void_p:
@@ -55,28 +56,20 @@ def create(function: str, *arguments: Any) -> c_void_p:
 def is_done(function: str, handle: c_void_p) -> bool:
     """For cuEventQuery and cuStreamQuery."""
     status = getattr(_driver(), function)(handle)
-    if status != _NOT_READY:
-        _check(function, status)
+    if status not in (0, _NOT_READY):
+        raise _error(function, status)
     return status == 0
-
-
-def is_capturing(stream: c_void_p) -> bool:
-    status = c_int()
-    call("cuStreamIsCapturing", stream, byref(status))
-    return status.value != 0
 
 
 class _ThreadBuffers(threading.local):
     """The driver reads these while the GIL is released, so each thread has its own."""
 
     def __init__(self) -> None:
-        self.context = c_void_p()
-        launch = ctypes.create_string_buffer(
-            struct.calcsize(f"{_LAUNCH_CONFIG}{_MOST_PARAMETERS}q")
-        )
+        size = struct.calcsize(f"{_LAUNCH_CONFIG}{_MOST_PARAMETERS}q")
+        launch = ctypes.create_string_buffer(size)
         first = ctypes.addressof(launch) + struct.calcsize(_LAUNCH_CONFIG)
         slots = (c_void_p * _MOST_PARAMETERS)(*range(first, first + 8 * _MOST_PARAMETERS, 8))
-        self.for_launch = self.context, byref(self.context), launch, byref(launch), byref(slots)
+        self.for_launch = memoryview(launch), byref(launch), byref(slots)
 
         self.memory_type, self.device_pointer = c_int(), c_uint64()
         answers = map(ctypes.addressof, (self.memory_type, self.device_pointer))
@@ -103,11 +96,13 @@ class Gpu:
             call("cuDeviceGetAttribute", byref(part), attribute, device)
         self.capability = 10 * major.value + minor.value
         self.context = create("cuDevicePrimaryCtxRetain", device)
+        version = c_int()
+        call("cuDriverGetVersion", byref(version))
+        self.overlaps_launches = self.capability >= 90 and version.value >= 12_030
+        """Whether a kernel can start early and wait inside for the one before, in graphs too."""
 
     def is_current(self) -> bool:
-        current, reference = _buffers.for_launch[:2]
-        _driver().cuCtxGetCurrent(reference)
-        return current.value == self.context.value
+        return create("cuCtxGetCurrent").value == self.context.value
 
     @contextmanager
     def made_current(self) -> Iterator[None]:
@@ -118,28 +113,32 @@ class Gpu:
             create("cuCtxPopCurrent_v2")
 
     def load(
-        self, image: bytes, name: str, parameters: int, threads: int, shared_bytes: int = 0
+        self,
+        image: bytes,
+        name: str,
+        parameters: int,
+        threads: int,
+        shared_bytes: int = 0,
+        starts_early: bool = False,
     ) -> Kernel:
         """Loads a cubin or PTX kernel whose parameters are all 64 bits wide."""
         with self.made_current():
             module = create("cuModuleLoadData", image)
             function = create("cuModuleGetFunction", module, name.encode())
         # Triton appends scratch pointers to a kernel's parameters; the padding makes them null.
-        pack = struct.Struct(f"{_LAUNCH_CONFIG}{parameters}q32x").pack_into
-        get_context, launch_kernel = _driver().cuCtxGetCurrent, _driver().cuLaunchKernelEx
-        context = self.context.value
+        pack = struct.Struct(f"{_LAUNCH_CONFIG}{8 * parameters + 32}s").pack_into
+        block = struct.pack("4I", threads, 1, 1, shared_bytes)
+        attributes = struct.pack("PI", ctypes.addressof(_START_EARLY), starts_early)
+        launch_kernel = _driver().cuLaunchKernelEx
 
-        def launch(stream: int, blocks: int, rows: int, arguments: tuple[int, ...]) -> None:
-            current, current_reference, buffer, config, slots = _buffers.for_launch
-            get_context(current_reference)
-            if current.value != context:
+        def launch(stream: int, blocks: int, rows: int, arguments: bytes) -> None:
+            buffer, config, slots = _buffers.for_launch
+            y, z = (rows, 1) if rows <= GRID_ROWS else fold_rows(rows)
+            pack(buffer, 0, blocks, y, z, block, stream, attributes, arguments)
+            if launch_kernel(config, function, slots, None):
+                # The driver refuses a kernel while another device's context, or none, is current.
                 with self.made_current():
-                    return launch(stream, blocks, rows, arguments)
-            y, z = fold_rows(rows)
-            pack(buffer, 0, blocks, y, z, threads, 1, 1, shared_bytes, stream, 0, 0, *arguments)
-            if status := launch_kernel(config, function, slots, None):
-                _check("cuLaunchKernelEx", status)
-            return None
+                    call("cuLaunchKernelEx", config, function, slots, None)
 
         return launch
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import struct
 from abc import abstractmethod
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from maskops.backend import Backend, Masker, Operation, Tile
-from maskops.backends.operands import Feed, Operands, direct_feed
+from maskops.backends.operands import NO_INDEX, Feed, Operands, direct_feed, layout_operands
 from maskops.backends.uploads import uploading_feed
-from maskops.layout import HOST, Device
+from maskops.layout import HOST, Array, Device
+from maskops.rows import Selection
 from maskops.spec import Spec
 
 LINE_BYTES = 128
@@ -20,10 +22,19 @@ is aligned whatever the row's address. The logits outside whole packs are stored
 MASK_PARAMETERS = 19
 """The `Operands`, then 64 bits of repeated -inf."""
 
-_GRID_ROWS = 65_535
+GRID_ROWS = 65_535
+_SECTOR_BYTES = 32
 
-Kernel: TypeAlias = Callable[[int, int, int, tuple[int, ...]], None]
-"""Takes a stream, the blocks in a row, the rows, and the kernel's arguments."""
+Kernel: TypeAlias = Callable[[int, int, int, bytes], None]
+"""Takes a stream, the blocks in a row, the rows, and the kernel's `packed` arguments."""
+
+
+def packed(arguments: tuple[int, ...]) -> bytes:
+    return struct.pack(f"{len(arguments)}q", *arguments)
+
+
+def unpacked(arguments: bytes) -> list[int]:
+    return memoryview(arguments).cast("q").tolist()
 
 
 class MaskTile(NamedTuple):
@@ -46,11 +57,9 @@ MASK_TILES = (
     MaskTile(4, 32, 2, 1),
     CAREFUL_TILE,
     MaskTile(4, 32, 1, 0),
-    MaskTile(4, 32, 4, 0),
     MaskTile(4, 16, 1, 1),
     MaskTile(4, 32, 1, 1),
     MaskTile(8, 32, 1, 1),
-    MaskTile(8, 32, 2, 1),
     MaskTile(2, 32, 4, 1),
     MaskTile(4, 32, 4, 1),
     MaskTile(4, 16, 4, 1),
@@ -62,24 +71,25 @@ MASK_TILES = (
 
 def fold_rows(rows: int) -> tuple[int, int]:
     """The grid's y and z; a kernel's entry is `z * gridDim.y + y`."""
-    if rows <= _GRID_ROWS:
+    if rows <= GRID_ROWS:
         return rows, 1
-    layers = -(-rows // _GRID_ROWS)
+    layers = -(-rows // GRID_ROWS)
     return -(-rows // layers), layers
 
 
-def blocks_per_row(columns: int, itemsize: int, words_per_block: int) -> int:
-    return -(-(columns + LINE_BYTES // itemsize - 1) // (32 * words_per_block))
+def has_regular_words(spec: Spec) -> bool:
+    """Whether the governed columns are whole bitmask words, which lie side by side."""
+    return (spec.columns | spec.vocab_offset) % 32 == 0 and spec.bitmask.column_stride == 4
 
 
-def feed_for(spec: Spec, *, in_pieces: bool) -> Feed:
+def feed_for(spec: Spec) -> Feed:
     if not spec.host_inputs:
         return direct_feed(spec)
     if spec.logits.device.kind != "cuda":
         return uploading_feed(spec)
     from maskops.backends.cuda_staging import StagedFeed
 
-    return StagedFeed(spec, in_pieces=in_pieces)
+    return StagedFeed(spec)
 
 
 class GpuBackend(Backend):
@@ -91,7 +101,9 @@ class GpuBackend(Backend):
     """The setting under which the compiler runs kernels on the host, if it is on."""
 
     @abstractmethod
-    def mask_kernel(self, device: Device, itemsize: int, tile: MaskTile) -> Kernel: ...
+    def mask_kernel(self, device: Device, itemsize: int, tile: MaskTile, regular: bool) -> Kernel:
+        """Cached. A `regular` kernel is only given dense rows that start on a 32-byte sector and
+        have regular words, so it leaves out the work for shifts and loose ends."""
 
     def unsupported(self, spec: Spec) -> list[str]:
         device = spec.logits.device
@@ -104,15 +116,33 @@ class GpuBackend(Backend):
         return [tuple(tile) for tile in self.mask_tiles] if operation == "mask" else [()]
 
     def prepare_mask(self, spec: Spec, tile: Tile) -> Masker:
-        itemsize = spec.logits.itemsize
-        needs_care = spec.logits.column_stride != itemsize or spec.rows_may_collide
-        shape = CAREFUL_TILE if needs_care else MaskTile(*tile)
-        kernel = self.mask_kernel(spec.logits.device, itemsize, shape)
-        blocks = blocks_per_row(spec.columns, itemsize, shape.words)
+        layout, itemsize = spec.logits, spec.logits.itemsize
+        is_dense = layout.column_stride == itemsize
+        shape = MaskTile(*tile) if is_dense and not spec.rows_may_collide else CAREFUL_TILE
+        regular = is_dense and layout.row_stride % _SECTOR_BYTES == 0 and has_regular_words(spec)
+        usual = self.mask_kernel(layout.device, itemsize, shape, regular)
+        irregular = partial(self.mask_kernel, layout.device, itemsize, shape, False)
+        blocks = -(-(spec.columns + LINE_BYTES // itemsize - 1) // (32 * shape.words))
         repeated = spec.fill.to_bytes(itemsize, "little") * (8 // itemsize)
         fill = (int.from_bytes(repeated, "little", signed=True),)
 
         def run(stream: int, operands: Operands) -> None:
-            kernel(stream, blocks, operands[2], operands + fill)
+            kernel = irregular() if operands[0] % _SECTOR_BYTES else usual
+            kernel(stream, blocks, operands[2], packed(operands + fill))
 
-        return partial(feed_for(spec, in_pieces=True), run)
+        if spec.host_inputs or spec.indices or spec.bitmask_indices:
+            return partial(feed_for(spec), run)
+
+        logits_address, bitmask_address = layout.library.address, spec.bitmask.library.address
+        current_stream = layout.library.stream_getter(layout.device)
+        pack_arrays = struct.Struct("5q").pack
+        rest = packed(NO_INDEX + NO_INDEX + layout_operands(spec) + fill)
+
+        def mask_every_row(logits: Array, bitmask: Array, selection: Selection) -> None:
+            """The commonest call, with no feed in between."""
+            address, rows = logits_address(logits), selection.entries
+            kernel = irregular() if address % _SECTOR_BYTES else usual
+            arrays = pack_arrays(address, bitmask_address(bitmask), rows, rows, rows)
+            kernel(current_stream(), blocks, rows, arrays + rest)
+
+        return mask_every_row

@@ -1,5 +1,5 @@
-// The cuda-cupy kernel. Needs no header. Compiled with ITEMSIZE and the fields of a MaskTile
-// defined: WARPS, STEP_WORDS, STEPS and BLENDS. Strides are in bytes.
+// The cuda-cupy kernel. Needs no header. Compiled with ITEMSIZE, REGULAR and the fields of a
+// MaskTile defined; gpu_backend.py says what they mean. Strides are in bytes.
 //
 // Each warp takes a run of bitmask words, one per lane and register, and leaves at once if they
 // forbid nothing. Otherwise it walks the run in steps, and decides for each 16-byte pack of logits
@@ -40,8 +40,7 @@ __device__ u32 bits_between(int start, int stop) {
 // Word `part` of a pack, with -inf in place of each forbidden logit.
 __device__ u32 blend(u32 old, u32 fill, u32 forbidden, int part) {
   if (ITEMSIZE > 2) return forbidden >> (4 * part / ITEMSIZE) & 1 ? fill : old;
-  const u32 pair = forbidden >> (2 * part);
-  const u32 replaced = (pair & 1 ? 0xFFFFu : 0) | (pair & 2 ? 0xFFFF0000u : 0);
+  const u32 replaced = (forbidden * 0x8001 >> 2 * part & 0x10001) * 0xFFFF;  // A bit for each half.
   return (old & ~replaced) | (fill & replaced);
 }
 
@@ -61,43 +60,41 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) mask_logits(
   }
 
   const int lane = threadIdx.x % 32;
-  const bool is_dense = BLENDS || column_stride == ITEMSIZE;
-  const i64 stride = BLENDS ? ITEMSIZE : column_stride;
+  const bool is_dense = BLENDS || REGULAR || column_stride == ITEMSIZE;
+  const i64 stride = BLENDS || REGULAR ? ITEMSIZE : column_stride;
   char* const row_start = logits + row * row_stride;
-  const int lead = is_dense ? (int)((i64)row_start & (LINE_BYTES - 1)) / ITEMSIZE : 0;
+  const int lead = is_dense && !REGULAR ? (int)((i64)row_start & (LINE_BYTES - 1)) / ITEMSIZE : 0;
   const i64 column = (i64)(blockIdx.x * WARPS + threadIdx.x / 32) * RUN_LOGITS - lead;
   if (column >= columns) return;
   char* const run = row_start + column * stride;
 
   const i64 first_word = (vocab_offset + column) >> 5;
-  const int shift = (vocab_offset + column) & 31;
-  const char* const mask = bitmask + mask_row * mask_row_stride + (first_word + lane) * word_stride;
+  const int shift = REGULAR ? 0 : (vocab_offset + column) & 31;
+  const i64 hop = REGULAR ? 4 : word_stride;
+  const char* const mask = bitmask + mask_row * mask_row_stride + (first_word + lane) * hop;
+  const int stop = clamp_to(columns - column, RUN_LOGITS);
+  const int words_start = REGULAR ? 0 : clamp_to(-first_word, RUN_WORDS + 1);
+  const int words_stop = clamp_to(words - first_word, RUN_WORDS + !REGULAR);
+  auto read = [&](int i) {  // Tokens past the bitmask's end are forbidden.
+    const bool exists = i + lane >= words_start && i + lane < words_stop;
+    return exists ? __ldg((const u32*)(mask + i * hop)) : 0;
+  };
   u32 forbidden[LANE_WORDS];
-  const bool is_inner = column >= 0 && column + RUN_LOGITS <= columns;
-  if (is_inner && shift == 0 && first_word + RUN_WORDS <= words) {
 #pragma unroll
-    for (int i = 0; i < LANE_WORDS; ++i)
-      forbidden[i] = 32 * i + lane < RUN_WORDS ? ~__ldg((const u32*)(mask + 32 * i * word_stride)) : 0;
-  } else {
-    const int words_start = clamp_to(-first_word, RUN_WORDS + 1);
-    const int words_stop = clamp_to(words - first_word, RUN_WORDS + 1);
-    auto read = [&](int i) {  // Tokens past the bitmask's end are forbidden.
-      const bool exists = i + lane >= words_start && i + lane < words_stop;
-      return exists ? __ldg((const u32*)(mask + i * word_stride)) : 0;
-    };
-#pragma unroll
-    for (int i = 0; i < LANE_WORDS; ++i)
-      forbidden[i] = ~__funnelshift_r(read(32 * i), shift ? read(32 * i + 1) : 0, shift);
+  for (int i = 0; i < LANE_WORDS; ++i) {
+    forbidden[i] = ~__funnelshift_r(read(32 * i), shift ? read(32 * i + 1) : 0, shift);
+    if (REGULAR && 32 * i + lane >= stop / 32) forbidden[i] = 0;
+  }
 
-    const int start = clamp_to(-column, RUN_LOGITS), stop = clamp_to(columns - column, RUN_LOGITS);
+  if (!REGULAR && (column < 0 || stop < 32 * 32 * LANE_WORDS)) {
+    const int start = clamp_to(-column, RUN_LOGITS);
 #pragma unroll
     for (int i = 0; i < LANE_WORDS; ++i) {
-      if (is_inner && RUN_WORDS >= 32) break;
       const int at = 32 * (32 * i + lane);
       forbidden[i] &= bits_between(start - at, stop - at);
       if (!BLENDS) continue;
       // A pack that sticks out of the row must not be blended.
-      const u32 packed = bits_between((start + PACK - 1 & -PACK) - at, (stop & -PACK) - at);
+      const u32 packed = bits_between(((start + PACK - 1) & -PACK) - at, (stop & -PACK) - at);
       for (u32 loose = forbidden[i] & ~packed; loose; loose &= loose - 1)
         ((Logit*)run)[at + __ffs(loose) - 1] = fill;
       forbidden[i] &= packed;

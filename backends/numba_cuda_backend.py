@@ -16,30 +16,31 @@ from maskops.backends.gpu_backend import (
     Kernel,
     MaskTile,
     fold_rows,
+    unpacked,
 )
 from maskops.backends.numba_cuda_kernel import build
 from maskops.backends.numba_cuda_memory import IS_SIMULATED
 from maskops.layout import Device
 
 
-def compile_to_ptx(capability: int, itemsize: int, tile: MaskTile) -> str:
+def compile_to_ptx(capability: int, itemsize: int, tile: MaskTile, regular: bool) -> str:
     signature = numba.void(*[numba.int64] * MASK_PARAMETERS)
-    return cuda.compile_ptx(build(itemsize, tile), signature, cc=divmod(capability, 10))[0]
+    return cuda.compile_ptx(build(itemsize, tile, regular), signature, cc=divmod(capability, 10))[0]
 
 
 @cache
-def _mask_kernel(device: Device, itemsize: int, tile: MaskTile) -> Kernel:
+def _mask_kernel(device: Device, itemsize: int, tile: MaskTile, regular: bool) -> Kernel:
     threads = 32 * tile.warps
     if IS_SIMULATED:
-        kernel = cuda.jit(build(itemsize, tile))
+        kernel = cuda.jit(build(itemsize, tile, regular))
         return lambda stream, blocks, rows, arguments: kernel[(blocks, *fold_rows(rows)), threads](
-            *arguments
+            *unpacked(arguments)
         )
 
     from cuda.core import Linker, LinkerOptions, ObjectCode
 
     gpu = cuda_driver.gpu(device.ordinal)
-    ptx = compile_to_ptx(gpu.capability, itemsize, tile)
+    ptx = compile_to_ptx(gpu.capability, itemsize, tile, regular)
     # Assembled here, because a driver older than the compiler would refuse its PTX.
     options = LinkerOptions(arch=f"sm_{gpu.capability}")
     cubin = Linker(ObjectCode.from_ptx(ptx.encode()), options=options).link("cubin").code
@@ -57,8 +58,8 @@ class NumbaCudaBackend(GpuBackend):
         MaskTile(4, 16, 8, 1),
     )
 
-    def mask_kernel(self, device: Device, itemsize: int, tile: MaskTile) -> Kernel:
-        return _mask_kernel(device, itemsize, tile)
+    def mask_kernel(self, device: Device, itemsize: int, tile: MaskTile, regular: bool) -> Kernel:
+        return _mask_kernel(device, itemsize, tile, regular)
 
 
 BACKEND = NumbaCudaBackend()

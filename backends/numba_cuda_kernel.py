@@ -31,7 +31,7 @@ def bits_between(start: int, stop: int) -> int:
     return (ALL << min(max(start, 0), 32)) & ~(ALL << min(max(stop, 0), 32)) & ALL
 
 
-def build(itemsize: int, tile: MaskTile) -> Callable[..., None]:
+def build(itemsize: int, tile: MaskTile, regular: bool) -> Callable[..., None]:
     """numba freezes the closure's values, so each tile compiles with its loops unrolled."""
     threads, block_words, steps, blends = 32 * tile.warps, tile.words, tile.steps, bool(tile.blends)
     pack = 16 // itemsize
@@ -44,8 +44,7 @@ def build(itemsize: int, tile: MaskTile) -> Callable[..., None]:
     def blend(old: int, fill: int, bits: int, part: int) -> int:
         if itemsize > 2:
             return fill if bits & (1 << (4 * part // itemsize)) else old
-        low = 0xFFFF if bits & (1 << 2 * part) else 0
-        replaced = low | (0xFFFF_0000 if bits & (2 << 2 * part) else 0)
+        replaced = ((bits * 0x8001) >> (2 * part) & 0x1_0001) * 0xFFFF  # A bit for each half.
         return (old & (replaced ^ ALL)) | (fill & replaced)
 
     def mask_logits(
@@ -66,12 +65,16 @@ def build(itemsize: int, tile: MaskTile) -> Callable[..., None]:
             mask_row = read_index(mask_rows, mask_rows_stride, mask_rows_itemsize, entry)
         if row < 0 or row >= logits_rows or mask_row < 0 or mask_row >= bitmask_rows:
             return
-        stride = itemsize if blends else column_stride
+        stride = itemsize if blends or regular else column_stride
         row_start = logits + row * row_stride
-        lead = (row_start & (LINE_BYTES - 1)) // itemsize if stride == itemsize else 0
+        lead = (row_start & (LINE_BYTES - 1)) // itemsize
+        if regular or stride != itemsize:
+            lead = 0
         column = cuda.blockIdx.x * 32 * block_words - lead
         run = row_start + column * stride
         first_word, shift = (vocab_offset + column) >> 5, (vocab_offset + column) & 31
+        if regular:
+            shift, word_stride = 0, 4
         mask = bitmask + mask_row * mask_row_stride
 
         loaded = cuda.local.array(thread_words, uint32)
@@ -89,7 +92,9 @@ def build(itemsize: int, tile: MaskTile) -> Callable[..., None]:
             if word >= block_words:
                 break
             start, stop = -column - 32 * word, columns - column - 32 * word
-            if start > 0 or stop < 32:
+            if regular:
+                bits = bits if stop > 0 else 0
+            elif start > 0 or stop < 32:
                 bits &= bits_between(start, stop)
                 if blends:  # A pack that sticks out of the row must not be blended.
                     loose = bits & ~bits_between((start + pack - 1) & -pack, stop & -pack)

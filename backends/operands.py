@@ -49,22 +49,12 @@ def direct_feed(spec: Spec) -> Feed:
     logits_address, bitmask_address = spec.logits.library.address, spec.bitmask.library.address
     current_stream = spec.logits.library.stream_getter(spec.logits.device)
     layout = layout_operands(spec)
-    no_indices = (*NO_INDEX, *NO_INDEX, *layout)
 
     def feed(run: Run, logits: Array, bitmask: Array, selection: Selection) -> None:
-        entries, logits_rows, bitmask_rows, rows, mask_rows = selection
-        rest: tuple[int, ...] = no_indices
-        if rows is not None or mask_rows is not None:
-            buffers: list[array[int]] = []
-            rest = (*_index(rows, buffers), *_index(mask_rows, buffers), *layout)
-        arrays = (
-            logits_address(logits),
-            bitmask_address(bitmask),
-            entries,
-            logits_rows,
-            bitmask_rows,
-        )
-        run(current_stream(), arrays + rest)
+        buffers: list[array[int]] = []
+        indices = _index(selection.rows, buffers) + _index(selection.mask_rows, buffers)
+        arrays = logits_address(logits), bitmask_address(bitmask)
+        run(current_stream(), arrays + selection[:3] + indices + layout)
 
     return feed
 

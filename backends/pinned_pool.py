@@ -1,4 +1,4 @@
-"""Reusable pinned buffers, each busy until its stream has passed an event."""
+"""Reusable staging buffers, each busy until its stream has passed an event."""
 
 from __future__ import annotations
 
@@ -8,8 +8,6 @@ from collections import defaultdict, deque
 from ctypes import c_size_t, c_void_p
 from functools import cache, cached_property
 
-import numpy as np
-
 from maskops.backends import cuda_driver as driver
 
 _SMALLEST = 4096
@@ -18,21 +16,33 @@ _NO_TIMING = 2
 
 
 class Slot:
+    """Its memory is allocated on first use."""
+
     def __init__(self, size: int) -> None:
         self.size = size
         self.event = driver.create("cuEventCreate", _NO_TIMING)
         self.stream: int | None = None
         self.keeps_alive: object = None
-        self.host = driver.create("cuMemHostAlloc", c_size_t(size), _PORTABLE_AND_MAPPED)
-        self.address = driver.pinned_address(self.host.value or 0)
-        self.bytes = np.ctypeslib.as_array(
-            (ctypes.c_uint8 * size).from_address(self.host.value or 0)
-        )
 
     @cached_property
-    def twin(self) -> c_void_p:
-        """Device memory of the same size."""
-        return driver.create("cuMemAlloc_v2", c_size_t(self.size))
+    def pinned(self) -> int:
+        return driver.create("cuMemHostAlloc", c_size_t(self.size), _PORTABLE_AND_MAPPED).value or 0
+
+    @cached_property
+    def pinned_on_gpu(self) -> int:
+        return driver.pinned_address(self.pinned)
+
+    @cached_property
+    def pinned_bytes(self) -> memoryview:
+        return memoryview((ctypes.c_char * self.size).from_address(self.pinned))
+
+    @cached_property
+    def device(self) -> int:
+        return driver.create("cuMemAlloc_v2", c_size_t(self.size)).value or 0
+
+    def upload(self, host_address: int, size: int, stream: c_void_p) -> None:
+        target, source = c_void_p(self.device), c_void_p(host_address)
+        driver.call("cuMemcpyHtoDAsync_v2", target, source, c_size_t(size), stream)
 
 
 class Pool:

@@ -4,30 +4,31 @@ from __future__ import annotations
 
 import struct
 from functools import cache
-from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from maskops.backend import Chooser, Draw, Operation, Tile
 from maskops.backends import triton_choose, triton_launch, triton_mask
-from maskops.backends.gpu_backend import GpuBackend, Kernel, MaskTile, feed_for
+from maskops.backends.gpu_backend import (
+    GpuBackend,
+    Kernel,
+    MaskTile,
+    feed_for,
+    has_regular_words,
+    packed,
+)
 from maskops.backends.operands import NO_INDEX, Operands
 from maskops.layout import Array, Device
 from maskops.rows import Selection
 from maskops.spec import Spec
 
 _MERGE_BLOCK = 1024
-_PICK_BLOCK = 128
+_PICK_BLOCK, _PICK_WARPS = 128, 4
 
 
-class ChooseTile(NamedTuple):
-    warps: int
-    steps: int
-    """The segments that one program summarises."""
-
-
-_CHOOSE_TILES = tuple(ChooseTile(warps, steps) for warps in (1, 2) for steps in (4, 1, 2, 8))
+_CHOOSE_TILES: list[Tile] = [(4,), (1,), (2,), (8,), (16,)]
+"""The segments that one program, of one warp, summarises."""
 
 
 def _bits_type(itemsize: int) -> tl.dtype:
@@ -39,11 +40,9 @@ class TritonBackend(GpuBackend):
     emulator = "TRITON_INTERPRET" if triton.knobs.runtime.interpret else None
 
     def tiles(self, operation: Operation) -> list[Tile]:
-        if operation == "choose":
-            return [tuple(tile) for tile in _CHOOSE_TILES]
-        return super().tiles(operation)
+        return _CHOOSE_TILES if operation == "choose" else super().tiles(operation)
 
-    def mask_kernel(self, device: Device, itemsize: int, tile: MaskTile) -> Kernel:
+    def mask_kernel(self, device: Device, itemsize: int, tile: MaskTile, regular: bool) -> Kernel:
         return triton_launch.load(
             device,
             triton_mask.mask_logits,
@@ -52,17 +51,18 @@ class TritonBackend(GpuBackend):
             STEP_WORDS=tile.warps * tile.step_words,
             STEPS=tile.steps,
             BLENDS=tile.blends,
+            REGULAR=regular,
         )
 
     def prepare_choose(self, spec: Spec, tile: Tile) -> Chooser:
-        return _FusedChooser(spec, ChooseTile(*tile))
+        return _FusedChooser(spec, *tile)
 
 
 class _FusedChooser:
-    def __init__(self, spec: Spec, tile: ChooseTile) -> None:
+    def __init__(self, spec: Spec, steps: int) -> None:
         self._layout = layout = spec.logits
         self._words = spec.bitmask.width
-        self._feed = feed_for(spec, in_pieces=False)
+        self._feed = feed_for(spec)
         types = {"DTYPE": getattr(tl, layout.dtype), "BITS": _bits_type(layout.itemsize)}
         load, device = triton_launch.load, layout.device
         is_dense = layout.column_stride == layout.itemsize
@@ -70,18 +70,30 @@ class _FusedChooser:
             is_dense and (layout.row_stride | layout.width * layout.itemsize) % 16 == 0
         )
 
+        overlaps = triton_launch.overlaps_launches(device)
+
         @cache
         def summariser(whole_packs: bool) -> Kernel:
-            shape = {"STEPS": tile.steps, "DENSE": is_dense, "WHOLE_PACKS": whole_packs}
-            return load(device, triton_choose.summarise_segments, tile.warps, **types, **shape)
+            return load(
+                device, triton_choose.summarise_segments, 1, **types, STEPS=steps, DENSE=is_dense,
+                WHOLE_PACKS=whole_packs, REGULAR=whole_packs and has_regular_words(spec),
+                OVERLAPS=overlaps,
+            )  # fmt: skip
 
         self._summariser = summariser
         summariser(self._has_whole_packs)
-        self._pick = load(device, triton_choose.pick_tokens, 4, **types, BLOCK=_PICK_BLOCK)
+        self._pick = load(
+            device,
+            triton_choose.pick_tokens,
+            _PICK_WARPS,
+            **types,
+            BLOCK=_PICK_BLOCK,
+            OVERLAPS=overlaps,
+        )
         if spec.indices or spec.bitmask_indices:
             self._merge = load(device, triton_choose.merge_masks, 4, BLOCK=_MERGE_BLOCK)
-        self._blocks = -(-layout.width // (triton_choose.SEGMENT.value * tile.steps))
-        self._segments = self._blocks * tile.steps
+        self._blocks = -(-layout.width // (triton_choose.SEGMENT.value * steps))
+        self._segments = self._blocks * steps
         self._summary_bytes = 2 * self._segments * max(4, layout.itemsize)
 
     def __call__(self, logits: Array, bitmask: Array, selection: Selection, draw: Draw) -> Array:
@@ -103,8 +115,9 @@ class _FusedChooser:
             if merges:
                 operands = self._merged(stream, operands, summaries + rows * self._summary_bytes)
             summarise = self._summariser(self._has_whole_packs and operands[0] % 16 == 0)
-            summarise(stream, self._blocks, rows, operands + shared)
-            self._pick(stream, 1, rows, (*operands, *shared, *noise, library.address(ids)))
+            arguments = packed(operands + shared)
+            summarise(stream, self._blocks, rows, arguments)
+            self._pick(stream, 1, rows, arguments + packed((*noise, library.address(ids))))
 
         self._feed(run, logits, bitmask, selection)
         return ids
@@ -113,7 +126,9 @@ class _FusedChooser:
         """Choosing asks which mask a row has, and `indices` answers the reverse question."""
         logits, _, _, rows, *_, row_stride, column_stride, columns, _, _, words, offset = operands
         merged = merged_rows + 8 * rows
-        self._merge(stream, words // _MERGE_BLOCK + 1, rows, (*operands, merged, merged_rows))
+        self._merge(
+            stream, words // _MERGE_BLOCK + 1, rows, packed((*operands, merged, merged_rows))
+        )
         return (
             logits, merged, rows, rows, rows, *NO_INDEX, merged_rows, 8, 8,
             row_stride, column_stride, columns, 4 * words, 4, words, offset,

@@ -70,14 +70,14 @@ def merge_masks(
 def _candidates(
     bitmask: Value, mask_row: Value, bitmask_rows: Value, mask_row_stride: Value,
     word_stride: Value, words: Value, vocab_offset: Value, columns: Value, width: Value,
-    column: Value, WORDS: tl.constexpr,
+    column: Value, WORDS: tl.constexpr, REGULAR: tl.constexpr,
 ) -> Value:  # fmt: skip
     """Bit p is set where column + p is in the row and may be chosen."""
     has_mask = (mask_row >= 0) & (mask_row < bitmask_rows)
     governed = tl.where(has_mask, clamp_to(columns - column, 32 * WORDS), 0)
     forbidden = forbidden_words(
         bitmask + mask_row * mask_row_stride, word_stride, tl.where(has_mask, words, 0),
-        vocab_offset + column, 0, governed, WORDS,
+        vocab_offset + column, 0, governed, WORDS, REGULAR,
     )  # fmt: skip
     candidates = ~forbidden
     if column + 32 * WORDS > width:
@@ -105,11 +105,13 @@ def _widen(bits: Value, DTYPE: tl.constexpr) -> Value:
 
 
 @triton.jit
+def _larger(left: Value, right: Value) -> Value:
+    return tl.maximum(left, right, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
 def _top_and_mass(values: Value, scale: Value) -> Value:
-    top = tl.max(values)
-    # tl.max passes over NaN; a sum of magnitudes is NaN only if one of them is.
-    magnitudes = tl.sum(tl.abs(values))
-    top = tl.where(magnitudes != magnitudes, magnitudes, top)
+    top = tl.reduce(values, None, _larger)
     mass = tl.full([], 1, tl.float32)
     if (scale > 0) & (tl.abs(top) < INFINITY):
         mass = tl.sum(tl.exp2(((values - top) * (scale * 1.4426950408889634)).to(tl.float32)))
@@ -125,13 +127,15 @@ def summarise_segments(
     mask_row_stride: Value, word_stride: Value, words: Value, vocab_offset: Value,
     width: Value, summaries: Value, segments: Value, temperatures: Value, temperature_bits: Value,
     DTYPE: tl.constexpr, BITS: tl.constexpr, STEPS: tl.constexpr,
-    DENSE: tl.constexpr, WHOLE_PACKS: tl.constexpr,
+    DENSE: tl.constexpr, WHOLE_PACKS: tl.constexpr, REGULAR: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A segment with no candidate gets mass 0. WHOLE_PACKS: each row is aligned 16-byte packs."""
     ITEMSIZE: tl.constexpr = BITS.primitive_bitwidth // 8
     WIDE: tl.constexpr = tl.float64 if ITEMSIZE == 8 else tl.float32
     PACK: tl.constexpr = 16 // ITEMSIZE
 
+    if OVERLAPS:
+        tl.extra.cuda.gdc_launch_dependents()
     row = grid_entry()
     if row >= logits_rows:
         return
@@ -139,7 +143,7 @@ def summarise_segments(
     column = tl.program_id(0).to(tl.int64) * (STEPS * SEGMENT)
     candidates = _candidates(
         bitmask, mask_row, bitmask_rows, mask_row_stride, word_stride, words, vocab_offset,
-        columns, width, column, STEPS * SEGMENT_WORDS,
+        columns, width, column, STEPS * SEGMENT_WORDS, REGULAR,
     )  # fmt: skip
     scale = _scale(temperatures, temperature_bits, row)
     run = (logits + row * row_stride + column * column_stride).to(tl.pointer_type(BITS))
@@ -152,10 +156,11 @@ def summarise_segments(
     step = 0
     while busy != 0:
         if busy & 1:
-            pack = step * (SEGMENT // PACK) + tl.arange(0, SEGMENT // PACK)
-            bits = pack_bits(candidates, pack, PACK)
+            by_step = tl.reshape(candidates, [STEPS, SEGMENT_WORDS])
+            pack = tl.arange(0, SEGMENT // PACK)
+            bits = pack_bits(tl.sum(tl.where(steps[:, None] == step, by_step, 0), 0), pack, PACK)
             is_candidate = bits & (1 << place) != 0
-            address = run + (pack[:, None] * PACK + place) * stride
+            address = run + step * SEGMENT * stride + (pack[:, None] * PACK + place) * stride
             raw = tl.load(address, mask=bits != 0 if WHOLE_PACKS else is_candidate)
             values = tl.where(is_candidate, _widen(raw, DTYPE), -INFINITY)
             top, mass = _top_and_mass(values, scale)
@@ -197,8 +202,9 @@ def pick_tokens(
     mask_row_stride: Value, word_stride: Value, words: Value, vocab_offset: Value,
     width: Value, summaries: Value, segments: Value, temperatures: Value, temperature_bits: Value,
     seed_address: Value, seed: Value, ids: Value,
-    DTYPE: tl.constexpr, BITS: tl.constexpr, BLOCK: tl.constexpr,
+    DTYPE: tl.constexpr, BITS: tl.constexpr, BLOCK: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """With OVERLAPS this kernel starts before the summaries are done, and waits for them inside."""
     WIDE: tl.constexpr = tl.float64 if tl.float64 == DTYPE else tl.float32
 
     row = grid_entry()
@@ -208,6 +214,8 @@ def pick_tokens(
     scale = _scale(temperatures, temperature_bits, row)
     key = read_index(seed_address, 0, 8, row, seed.to(tl.int64))
     summary = pointer(summaries, WIDE) + 2 * row * segments
+    if OVERLAPS:
+        tl.extra.cuda.gdc_wait()
 
     top = tl.full([], -INFINITY, WIDE)
     first = 0
@@ -244,7 +252,7 @@ def pick_tokens(
         values = _widen(tl.load(address, mask=column + place < width, other=0), DTYPE)
         candidates = _candidates(
             bitmask, mask_row, bitmask_rows, mask_row_stride, word_stride, words, vocab_offset,
-            columns, width, column, SEGMENT_WORDS,
+            columns, width, column, SEGMENT_WORDS, False,
         )  # fmt: skip
         is_candidate = tl.gather(candidates, place >> 5, 0) >> (place & 31) & 1 != 0
         if samples:

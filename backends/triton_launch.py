@@ -10,7 +10,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from maskops.backends import cuda_driver
-from maskops.backends.gpu_backend import Kernel, fold_rows
+from maskops.backends.gpu_backend import Kernel, fold_rows, unpacked
 from maskops.layout import HOST, Device
 
 
@@ -32,7 +32,14 @@ def load(device: Device, function: Any, warps: int, **constants: Any) -> Kernel:
     compiled = compile_for(GPUTarget("cuda", gpu.capability, 32), function, warps, **constants)
     parameters, metadata = len(function.arg_names) - len(constants), compiled.metadata
     threads = metadata.num_warps * metadata.target.warp_size
-    return gpu.load(compiled.kernel, metadata.name, parameters, threads, metadata.shared)
+    starts_early = "griddepcontrol.wait" in compiled.asm["ptx"]
+    return gpu.load(
+        compiled.kernel, metadata.name, parameters, threads, metadata.shared, starts_early
+    )
+
+
+def overlaps_launches(device: Device) -> bool:
+    return device.kind == "cuda" and cuda_driver.gpu(device.ordinal).overlaps_launches
 
 
 def through_triton_launcher(device: Device, function: Any, warps: int, **constants: Any) -> Kernel:
@@ -43,15 +50,17 @@ def through_triton_launcher(device: Device, function: Any, warps: int, **constan
         compiled = compile_for(target, function, warps, **constants)
         compiled[1, 1, 1]  # Loads it now, not at the first request.
 
-    def launch(stream: int, blocks: int, rows: int, arguments: tuple[int, ...]) -> None:
+    def launch(stream: int, blocks: int, rows: int, arguments: bytes) -> None:
         with torch.cuda.device(device.ordinal):
-            compiled[(blocks, *fold_rows(rows))](*arguments, *constants.values(), stream=stream)
+            compiled[(blocks, *fold_rows(rows))](
+                *unpacked(arguments), *constants.values(), stream=stream
+            )
 
     return launch
 
 
 def _interpreted(function: Any, constants: dict[str, Any]) -> Kernel:
-    def launch(stream: int, blocks: int, rows: int, arguments: tuple[int, ...]) -> None:
-        function[(blocks, *fold_rows(rows))](*arguments, **constants)
+    def launch(stream: int, blocks: int, rows: int, arguments: bytes) -> None:
+        function[(blocks, *fold_rows(rows))](*unpacked(arguments), **constants)
 
     return launch

@@ -31,8 +31,7 @@ def _blend_packs(
     if BLENDS:
         old = tl.load(packs + part, mask=(bits != 0) & (bits != WHOLE))
         if ITEMSIZE == 2:
-            pair = bits >> 2 * part
-            replaced = tl.where(pair & 1 != 0, 0xFFFF, 0) | tl.where(pair & 2 != 0, -0x10000, 0)
+            replaced = (bits * 0x8001 >> 2 * part & 0x10001) * 0xFFFF  # A bit for each half.
             new = (old & ~replaced) | (fill & replaced)
         else:
             new = tl.where(bits >> (4 * part // ITEMSIZE) & 1 != 0, fill, old)
@@ -72,6 +71,7 @@ def mask_logits(
     row_stride: Value, column_stride: Value, columns: Value,
     mask_row_stride: Value, word_stride: Value, words: Value, vocab_offset: Value, fill: Value,
     BITS: tl.constexpr, STEP_WORDS: tl.constexpr, STEPS: tl.constexpr, BLENDS: tl.constexpr,
+    REGULAR: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program scans `STEPS * STEP_WORDS` words at once, then visits the steps that need it."""
     ITEMSIZE: tl.constexpr = BITS.primitive_bitwidth // 8
@@ -82,26 +82,29 @@ def mask_logits(
     entry = grid_entry()
     if entry >= entries:
         return
-    row = read_index(rows, rows_stride, rows_itemsize, entry, entry)
-    mask_row = read_index(mask_rows, mask_rows_stride, mask_rows_itemsize, entry, row)
-    if (row < 0) | (row >= logits_rows) | (mask_row < 0) | (mask_row >= bitmask_rows):
-        return
+    row, mask_row = entry, entry
+    if (rows | mask_rows) != 0:
+        row = read_index(rows, rows_stride, rows_itemsize, entry, entry)
+        mask_row = read_index(mask_rows, mask_rows_stride, mask_rows_itemsize, entry, row)
+        if (row < 0) | (row >= logits_rows) | (mask_row < 0) | (mask_row >= bitmask_rows):
+            return
     row_start, mask = logits + row * row_stride, bitmask + mask_row * mask_row_stride
-    stride = ITEMSIZE if BLENDS else column_stride
-    lead = tl.where(stride == ITEMSIZE, (row_start & (LINE_BYTES - 1)) // ITEMSIZE, 0)
-    column = tl.program_id(0).to(tl.int64) * LOGITS - lead
+    stride = ITEMSIZE if BLENDS or REGULAR else column_stride
+    column = tl.program_id(0).to(tl.int64) * LOGITS
+    if not REGULAR:
+        column -= tl.where(stride == ITEMSIZE, (row_start & (LINE_BYTES - 1)) // ITEMSIZE, 0)
     start, stop = clamp_to(-column, LOGITS), clamp_to(columns - column, LOGITS)
-    if BLENDS:  # A pack that sticks out of the row must not be blended.
+    if BLENDS and not REGULAR:  # A pack that sticks out of the row must not be blended.
         start, stop = (start + PACK - 1) & -PACK, stop & -PACK
         if tl.program_id(0) == tl.num_programs(0) - 1:
             _mask_ends(row_start, columns, mask, word_stride, words, vocab_offset, fill, BITS)
 
-    token = vocab_offset + column
-    forbidden = forbidden_words(mask, word_stride, words, token, start, stop, STEPS * STEP_WORDS)
+    forbidden = forbidden_words(
+        mask, word_stride, words, vocab_offset + column, start, stop, STEPS * STEP_WORDS, REGULAR
+    )
     run = row_start + column * stride
-    aligned_run = tl.multiple_of(
-        run.to(tl.pointer_type(tl.int32)), 16
-    )  # A helper would lose the hint.
+    # The hint has to sit on the cast itself; on a helper's result it is lost.
+    aligned_run = tl.multiple_of(run.to(tl.pointer_type(tl.int32)), 16)
     busy = busy_steps(forbidden, STEPS) if STEPS > 1 else 1
     step = 0
     while busy != 0:

@@ -52,23 +52,26 @@ def bits_between(start: Value, stop: Value, WORDS: tl.constexpr) -> Value:
 @triton.jit
 def forbidden_words(
     mask: Value, word_stride: Value, words: Value, token: Value, start: Value, stop: Value,
-    WORDS: tl.constexpr,
+    WORDS: tl.constexpr, REGULAR: tl.constexpr,
 ) -> Value:  # fmt: skip
     """Bit p is set where token + p is forbidden, for positions from `start` up to `stop`."""
-    first_word, shift = token >> 5, (token & 31).to(tl.int32)
-    words_start = clamp_to(-first_word, WORDS + 1)
+    first_word, index = token >> 5, tl.arange(0, WORDS)
     words_stop = clamp_to(words - first_word, WORDS + 1)
-    index = tl.arange(0, WORDS)
-    address = mask + first_word * word_stride + index.to(tl.int64) * word_stride
-    exists = (index >= words_start) & (index < words_stop)
-    allowed = tl.load(pointer(address, tl.uint32), mask=exists, other=0)
-    if shift != 0:
-        exists = (index + 1 >= words_start) & (index + 1 < words_stop)
-        spill = tl.load(pointer(address + word_stride, tl.uint32), mask=exists, other=0)
-        allowed = (allowed >> shift.to(tl.uint32)) | (spill << (32 - shift).to(tl.uint32))
-    forbidden = ~allowed.to(tl.int32, bitcast=True)
-    if (start > 0) | (stop < 32 * WORDS):
-        forbidden &= bits_between(start, stop, WORDS)
+    if REGULAR:
+        allowed = tl.load(pointer(mask, tl.int32) + first_word + index, index < words_stop, other=0)
+        forbidden = tl.where(index < stop >> 5, ~allowed, 0)
+    else:
+        words_start, shift = clamp_to(-first_word, WORDS + 1), (token & 31).to(tl.uint32)
+        address = mask + first_word * word_stride + index.to(tl.int64) * word_stride
+        exists = (index >= words_start) & (index < words_stop)
+        bits = tl.load(pointer(address, tl.uint32), mask=exists, other=0)
+        if shift != 0:
+            exists = (index + 1 >= words_start) & (index + 1 < words_stop)
+            spill = tl.load(pointer(address + word_stride, tl.uint32), mask=exists, other=0)
+            bits = (bits >> shift) | (spill << (32 - shift))
+        forbidden = ~bits.to(tl.int32, bitcast=True)
+        if (start > 0) | (stop < 32 * WORDS):
+            forbidden &= bits_between(start, stop, WORDS)
     return forbidden
 
 

@@ -12,6 +12,7 @@ from maskops.layout import Array, Glance, Library
 _ARRAY_CLASSES = {"numpy": "ndarray", "torch": "Tensor", "cupy": "ndarray"}
 
 LIBRARY_BY_TYPE: dict[type, Library] = {}
+TENSOR_TYPES: set[type] = set()
 GLANCE_BY_TYPE: dict[type, Callable[[Array], Glance]] = {}
 
 
@@ -45,6 +46,8 @@ def library_of(
                 break
             library = LIBRARY_BY_TYPE[type(array)] = library_named(name)
             GLANCE_BY_TYPE[type(array)] = library.glance
+            if name == "torch":
+                TENSOR_TYPES.add(type(array))
             return library
     raise TypeError(f"{argument} has type {type(array).__name__}; expected {expected}")
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import sys
 
-from maskops.arrays import LIBRARY_BY_TYPE, is_dispatched_tensor
+from maskops.arrays import LIBRARY_BY_TYPE, TENSOR_TYPES, is_dispatched_tensor
 from maskops.layout import Array
-from maskops.plans import resolve
+from maskops.plans import BACKEND_KEY, TABLE_KEY, environment, resolve
 from maskops.rows import IndexArgument
+from maskops.state import remember, repeats
 
 
 def needs_torch_op(logits: Array) -> bool:
@@ -58,13 +59,43 @@ def apply_token_bitmask_inplace(
             masked_count, backend,
         )  # fmt: skip
         return
+    signature: tuple[object, ...] | None = None
+    repeat = None
+    if (
+        indices is None
+        and bitmask_indices is None
+        and type(logits) is type(bitmask) in TENSOR_TYPES
+    ):
+        try:
+            signature = (
+                logits.shape, logits.stride(), logits.dtype, logits.device, logits.requires_grad,
+                bitmask.shape, bitmask.stride(), bitmask.dtype, bitmask.device,
+                vocab_size, type(vocab_size), vocab_offset, type(vocab_offset),
+                masked_count, type(masked_count), non_blocking, backend,
+                environment.get(BACKEND_KEY), environment.get(TABLE_KEY),
+            )  # fmt: skip
+            repeat = repeats.get(signature)
+        except (RuntimeError, TypeError):  # Sparse tensors and the like, for `resolve` to name.
+            signature = None
+    if repeat is not None:
+        launch, selection, mark_written = repeat
+        launch(logits, bitmask, selection)
+        mark_written((logits,))
+        return
+
     plan, selection = resolve(
         "mask", logits, bitmask, vocab_size, indices, bitmask_indices, vocab_offset, non_blocking,
         masked_count, backend,
     )  # fmt: skip
-    spec = plan.spec
-    if selection.entries and spec.columns:
-        plan.launch(logits, bitmask, selection)
-        mark_written = spec.logits.library.mark_written
-        if mark_written is not None and not spec.logits.records_gradients:
-            mark_written((logits,))
+    layout = plan.spec.logits
+    if not (selection.entries and plan.spec.columns):
+        return
+    plan.launch(logits, bitmask, selection)
+    if layout.library.mark_written is None or layout.records_gradients:
+        return
+    layout.library.mark_written((logits,))
+    # The signature leaves out the grad mode, the mask's contents, and lazy negation (which only
+    # strided columns can have).
+    is_dense = layout.column_stride == layout.itemsize
+    if signature and is_dense and not (logits.requires_grad or plan.is_sampled):
+        remember(repeats, signature, (plan.launch, selection, layout.library.mark_written))

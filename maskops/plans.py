@@ -27,12 +27,10 @@ from maskops.state import plans
 from maskops.table import UNKNOWN, Cell, masked_column
 from maskops.tables_in_use import TABLE_VARIABLE
 
-MOST_PLANS = 1024
-
 # os.environ.get costs a tenth of a whole call; the dictionary behind it costs nothing.
-_environment = os.environ._data  # type: ignore[attr-defined]
-_BACKEND_KEY = os.environ.encodekey(BACKEND_VARIABLE)
-_TABLE_KEY = os.environ.encodekey(TABLE_VARIABLE)
+environment = os.environ._data  # type: ignore[attr-defined]
+BACKEND_KEY = os.environ.encodekey(BACKEND_VARIABLE)
+TABLE_KEY = os.environ.encodekey(TABLE_VARIABLE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +44,8 @@ class Plan:
     most_rows: int | None
     """The logits overlap themselves past this many rows; None where nothing is written."""
     samples_bitmask: bool
+    """A sample of the bitmask has to pick the plan that runs."""
+    is_sampled: bool
 
 
 def resolve(
@@ -59,7 +59,7 @@ def resolve(
     non_blocking: bool,
     masked_count: int | None,
     backend: str | None,
-    masked: str | None = None,
+    sampled: str | None = None,
 ) -> tuple[Plan, Selection]:
     """Checks a call completely, without writing. One flat function, as it is the hot path."""
     try:
@@ -75,6 +75,7 @@ def resolve(
         vocab_size = whole_number("vocab_size", vocab_size, 1)
     if type(vocab_offset) is not int:
         vocab_offset = whole_number("vocab_offset", vocab_offset, 0)
+    masked = sampled
     if masked_count is not None:
         masked = masked_column(whole_number("masked_count", masked_count, 0), width)
     if backend is not None and type(backend) is not str:
@@ -93,17 +94,16 @@ def resolve(
 
     key = (
         operation, logits_key, bitmask_key, vocab_size, vocab_offset, places, non_blocking,
-        size_class, masked, backend, _environment.get(_BACKEND_KEY), _environment.get(_TABLE_KEY),
+        size_class, masked, sampled, backend,
+        environment.get(BACKEND_KEY), environment.get(TABLE_KEY),
     )  # fmt: skip
     plan = plans.get(key)
     if plan is None:
         vocab_offset = whole_number("vocab_offset", vocab_offset, 0)
         spec = describe(logits, bitmask, vocab_size, vocab_offset, *places, bool(non_blocking))
         with state.lock:
-            plan = _build(operation, spec, size_class, masked, requested(backend))
-            if len(plans) >= MOST_PLANS:
-                del plans[next(iter(plans))]
-            plans[key] = plan
+            plan = _build(operation, spec, size_class, masked, bool(sampled), requested(backend))
+            state.remember(plans, key, plan)
 
     if plan.most_rows is not None and logits_rows > plan.most_rows:
         raise ValueError(
@@ -130,7 +130,12 @@ def _place(index: Index) -> Device | None:
 
 
 def _build(
-    operation: Operation, spec: Spec, size_class: int, masked: str | None, request: Request | None
+    operation: Operation,
+    spec: Spec,
+    size_class: int,
+    masked: str | None,
+    is_sampled: bool,
+    request: Request | None,
 ) -> Plan:
     writes = operation == "mask"
     if writes and not spec.logits.writable:
@@ -141,4 +146,4 @@ def _build(
     choice = select(operation, spec, cell, request)
     samples = writes and not (masked or request) and sample_pays(spec, size_class, choice.name)
     most_rows = most_distinct_rows(spec.logits) if writes else None
-    return Plan(spec, *choice, cell, request, most_rows, samples)
+    return Plan(spec, *choice, cell, request, most_rows, samples, is_sampled)

@@ -84,7 +84,7 @@ def register_backend(name: str, backend: Backend | type[Backend]) -> None:
     instance = _instance(backend)
     with state.lock:
         _registered[name] = Entry(name, lambda: instance)
-        state.plans.clear()
+        state.forget_plans()
 
 
 @cache

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from numbers import Integral
 from typing import NamedTuple, TypeAlias
 
 from maskops.arrays import library_of
 from maskops.layout import HOST, Array, Layout
+from maskops.state import remember
 
 IndexArgument: TypeAlias = "Sequence[int] | Array | None"
 
@@ -48,6 +49,9 @@ class Selection(NamedTuple):
         return rows, rows if self.mask_rows is None else self.mask_rows
 
 
+_index_layouts: dict[Hashable, Layout] = {}
+
+
 def read_index(argument: str, value: IndexArgument) -> Index:
     """Host indices are copied, so the caller may reuse its own."""
     if value is None:
@@ -61,11 +65,15 @@ def read_index(argument: str, value: IndexArgument) -> Index:
         return [int(entry) for entry in value]
     array: Array = value
     library = library_of(array, argument, "a list, tuple, range or 1-D integer array")
-    layout = library.layout(array)
-    if layout.dtype not in ("int32", "int64"):
-        raise TypeError(f"{argument} has dtype {layout.dtype}; expected int32 or int64")
-    if array.ndim != 1:
-        raise ValueError(f"{argument} has shape {tuple(array.shape)}; expected 1 dimension")
+    key = library.glance(array)[2]
+    layout = _index_layouts.get(key)
+    if layout is None:
+        layout = library.layout(array)
+        if layout.dtype not in ("int32", "int64"):
+            raise TypeError(f"{argument} has dtype {layout.dtype}; expected int32 or int64")
+        if array.ndim != 1:
+            raise ValueError(f"{argument} has shape {tuple(array.shape)}; expected 1 dimension")
+        remember(_index_layouts, key, layout)
     return array.tolist() if layout.device == HOST else DeviceIndex(array, layout)
 
 
@@ -92,10 +100,12 @@ def select_rows(rows: Index, mask_rows: Index, logits_rows: int, bitmask_rows: i
             f"bitmask_indices has {index_length(mask_rows)} entries; expected {entries}, one for "
             f"each {'row of logits' if rows is None else 'entry of indices'}"
         )
-    _check_range("indices", rows, 0, logits_rows, "logits")
-    if mask_rows is None:
+    if mask_rows is None and bitmask_rows < logits_rows:
         _check_range("indices", rows, 0, bitmask_rows, "bitmask")
-        if isinstance(rows, list):
+    else:
+        _check_range("indices", rows, 0, logits_rows, "logits")
+    if mask_rows is None:
+        if isinstance(rows, list) and len(set(rows)) < entries:
             rows = list(dict.fromkeys(rows))
             entries = len(rows)
     else:

@@ -50,7 +50,7 @@ def forget_tables() -> None:
     """Makes later calls in this process read the files again."""
     with state.lock:
         _source_for.cache_clear()
-        state.plans.clear()
+        state.forget_plans()
 
 
 @lru_cache(maxsize=64)

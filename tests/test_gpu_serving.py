@@ -254,9 +254,7 @@ def test_the_route_that_amd_gpus_take():
     spec = describe(logits, bitmask, indices=HOST)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(triton_launch, "load", triton_launch.through_triton_launcher)
-        patch.setattr(
-            "maskops.backends.gpu_backend.feed_for", lambda spec, **_: uploading_feed(spec)
-        )
+        patch.setattr("maskops.backends.gpu_backend.feed_for", uploading_feed)
         mask = BACKEND.prepare_mask(spec, BACKEND.tiles("mask")[0])
     mask(logits, bitmask, select_rows([2, 0], None, 3, 3))
     bitmask[1] = -1

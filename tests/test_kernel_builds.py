@@ -1,5 +1,7 @@
 """Every GPU kernel compiles for real targets, with no GPU, and keeps its 16-byte accesses."""
 
+from itertools import product
+
 import pytest
 from support import needs, run_python
 
@@ -12,10 +14,11 @@ from maskops.backends.gpu_backend import MASK_TILES
 def test_the_cuda_source_compiles_with_no_headers(itemsize):
     from cuda.bindings import nvrtc
 
-    for tile in MASK_TILES:
+    for tile, regular in product(MASK_TILES, (False, True)):
         _, program = nvrtc.nvrtcCreateProgram(SOURCE.read_bytes(), b"mask.cu", 0, [], [])
         options = [
-            text.encode() for text in (*compiler_options(itemsize, tile), "-arch=compute_75")
+            text.encode()
+            for text in (*compiler_options(itemsize, tile, regular), "-arch=compute_75")
         ]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
@@ -29,7 +32,7 @@ def test_the_cuda_source_compiles_with_no_headers(itemsize):
 @needs("triton")
 @pytest.mark.parametrize(
     ("target", "assembly", "wide_load"),
-    [(("cuda", 80, 32), "ptx", "ld.global.v"), (("hip", "gfx942", 64), "amdgcn", "load_dwordx4")],
+    [(("cuda", 90, 32), "ptx", "ld.global.v"), (("hip", "gfx942", 64), "amdgcn", "load_dwordx4")],
 )
 def test_the_triton_kernels_compile_within_the_thread_limit(target, assembly, wide_load):
     code = f"""
@@ -48,8 +51,10 @@ def test_the_triton_kernels_compile_within_the_thread_limit(target, assembly, wi
             print(kernel.name)
 
         triton_launch.load = load
+        triton_launch.overlaps_launches = lambda device: {target[0] == "cuda"}
         for dtype in ("f2", "f4", "f8"):
-            spec = describe(numpy.zeros((2, 64), dtype), numpy.zeros((2, 2), "i4"), indices=HOST)
+            logits = numpy.zeros((2, 56 if dtype == "f4" else 64), dtype)
+            spec = describe(logits, numpy.zeros((2, 2), "i4"), indices=HOST)
             for tile in BACKEND.tiles("mask")[: None if dtype == "f2" else 2]:
                 BACKEND.prepare_mask(spec, tile)
             BACKEND.prepare_choose(spec, BACKEND.tiles("choose")[0])
@@ -63,7 +68,7 @@ def test_the_numba_kernel_compiles():
     code = """
         from maskops.backends.numba_cuda_backend import BACKEND, compile_to_ptx
         for itemsize, tile in zip((2, 4, 8), BACKEND.mask_tiles):
-            print("st.global.v4" in compile_to_ptx(80, itemsize, tile))
+            print("st.global.v4" in compile_to_ptx(80, itemsize, tile, itemsize == 4))
     """
     assert run_python(code).split() == ["True"] * 3
 

@@ -6,7 +6,7 @@ import torch
 from support import DEVICES, Delegate, masked, needs, random_bitmask, use_table
 
 import maskops
-from maskops import plans, registry, state
+from maskops import registry, state
 
 pytestmark = pytest.mark.usefixtures("clean_registry")
 
@@ -27,6 +27,20 @@ def test_the_argument_beats_the_variable_which_beats_the_table(monkeypatch):
     monkeypatch.setenv("MASKOPS_BACKEND", "nonsense")
     with pytest.raises(ValueError, match=r"MASKOPS_BACKEND is 'nonsense'.*triton, cuda-cupy"):
         chosen()
+
+
+def test_a_repeated_call_notices_the_variable_and_gradients(monkeypatch):
+    backend, bitmask = Delegate(), random_bitmask(1, 64)
+    maskops.register_backend("counting", backend)
+    for variable, calls in (("", 0), ("", 0), ("counting", 2), ("counting", 3), ("", 3)):
+        monkeypatch.setenv("MASKOPS_BACKEND", variable)
+        maskops.apply_token_bitmask_inplace(torch.zeros(1, 64), bitmask)
+        assert backend.calls == calls
+    logits = torch.zeros(1, 64, requires_grad=True) + 1
+    with torch.no_grad():
+        maskops.apply_token_bitmask_inplace(logits, bitmask)
+    maskops.apply_token_bitmask_inplace(logits, bitmask)
+    assert logits.grad_fn.name().startswith("MaskedFill")
 
 
 @needs("numba")
@@ -117,9 +131,9 @@ def test_a_changing_batch_shares_plans_and_the_cache_is_bounded():
     for rows in range(1, 300):
         chosen(rows, backend="counting")
     assert backend.preparations < 12
-    for width in range(1, plans.MOST_PLANS + 50):
+    for width in range(1, state.CACHE_SIZE + 50):
         chosen(1, width, backend="counting")
-    assert len(state.plans) == plans.MOST_PLANS
+    assert 0 < len(state.plans) <= state.CACHE_SIZE
 
 
 @pytest.mark.parametrize("device", DEVICES)

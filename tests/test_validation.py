@@ -56,6 +56,7 @@ BAD_INPUT = [
 def test_bad_input_is_refused_even_after_a_good_call(call, changes, error, message):
     good = {"logits": torch.zeros(2, 64), "bitmask": torch.zeros(2, 2, dtype=torch.int32)}
     call(torch.zeros(2, 64), good["bitmask"])
+    call(torch.zeros(2, 64), good["bitmask"])
     call(torch.zeros(2, 64), good["bitmask"], vocab_size=64)
     with pytest.raises(error, match=message):
         call(**good | changes)

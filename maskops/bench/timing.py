@@ -13,6 +13,7 @@ import numpy as np
 from maskops.bench.inputs import Inputs
 from maskops.layout import HOST, Array
 
+_MOST_REPEATS = 41
 _FLUSH_BYTES = 256 * 2**20
 _SPIN_CYCLES_PER_SECOND = 3e9  # Above any GPU's clock, so that the spin outlasts the queueing.
 
@@ -72,6 +73,14 @@ def _flush_buffer() -> Array:
     return torch.empty(_FLUSH_BYTES // 4, dtype=torch.int32, device="cuda")
 
 
+@cache
+def _events() -> list[list[Array]]:
+    """The same for every contender: fresh events shift a reading by up to 0.6 us."""
+    import torch
+
+    return [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(_MOST_REPEATS)]
+
+
 def gpu_time(call: Callable[[], object], seconds: float) -> float:
     """The median between events, with a cold L2, queued behind a spin to hide the host."""
     import torch
@@ -83,8 +92,8 @@ def gpu_time(call: Callable[[], object], seconds: float) -> float:
     call()
     queueing = time.perf_counter() - start
     torch.cuda.synchronize()
-    repeats = min(41, max(3, int(seconds / (time.perf_counter() - start))))
-    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
+    repeats = min(_MOST_REPEATS, max(3, int(seconds / (time.perf_counter() - start))))
+    events = _events()[:repeats]
     torch.cuda._sleep(int(repeats * min(queueing + 5e-5, 2e-3) * _SPIN_CYCLES_PER_SECOND))
     for before, after in events:
         flush.zero_()

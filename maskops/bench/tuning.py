@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import product
-from statistics import geometric_mean
 
 from tqdm import tqdm
 
@@ -48,13 +48,18 @@ def tune(
     cells = []
     for dtype, batch in tqdm(points, desc=f"tune {device}", unit="cell", leave=False, disable=None):
         columns = {name: times(dtype, batch, count) for name, count in MASKED_COUNTS.items()}
+        cell = partial(Cell, itemsize=itemsizes[dtype], batch=batch)
+        for masked, column in columns.items():
+            cells.append(cell("mask", masked=masked, ranking=_ranking([(1, column)])))
         # Recordings hold constrained rows only, while servers mix in free ones; the random
         # columns keep a tile that is slow on those from winning.
-        columns[UNKNOWN] = _mean([times(dtype, batch, None), _mean(list(columns.values()))])
-        for masked, measured in columns.items():
-            cells.append(Cell("mask", itemsizes[dtype], batch, masked, _ranking(measured)))
-        choosing = _mean([times(dtype, batch, None, "argmax"), times(dtype, batch, None, "sample")])
-        cells.append(Cell("choose", itemsizes[dtype], batch, UNKNOWN, _ranking(choosing)))
+        mixed = [(3, times(dtype, batch, None)), *((1, column) for column in columns.values())]
+        cells.append(cell("mask", masked=UNKNOWN, ranking=_ranking(mixed)))
+        choosing = [
+            (1, times(dtype, batch, None, "argmax")),
+            (1, times(dtype, batch, None, "sample")),
+        ]
+        cells.append(cell("choose", masked=UNKNOWN, ranking=_ranking(choosing)))
     return Section(device.kind, hardware_name(library, device), versions(), tuple(cells))
 
 
@@ -73,20 +78,19 @@ def _measure_all(inputs: Inputs, seconds: float) -> Iterator[tuple[tuple[str, Ti
                 yield (entry.name, tile), measure(inputs, [call], seconds)
 
 
-def _mean(measurements: list[Times]) -> Times:
-    common = [key for key in measurements[0] if all(key in times for times in measurements)]
-    return {key: geometric_mean(times[key] for times in measurements) for key in common}
+def _ranking(weighted: list[tuple[int, Times]]) -> tuple[Rank, ...]:
+    """Each backend with its best tile, and its time on the first workload."""
+    shown = weighted[0][1]
 
+    def slowdown(key: tuple[str, Tile]) -> float:
+        """A cubic mean, so that one bad workload outweighs small gains on the others."""
+        cubes = (w * (times.get(key, math.inf) / min(times.values())) ** 3 for w, times in weighted)
+        return sum(cubes) ** (1 / 3)
 
-def _ranking(times: Times) -> tuple[Rank, ...]:
-    best: dict[str, Rank] = {}
-    for (name, tile), time in times.items():
-        if name not in best or time < best[name].microseconds:
-            best[name] = Rank(name, tile, round(time, 2))
-    first = next(iter(best))
-    slow = {e.name for e in registry.entries() if e.name in best and e.backend.starts_slowly}
-
-    def standing(rank: Rank) -> tuple[bool, float]:
-        return rank.backend in slow, rank.microseconds / (_NOISE if rank.backend == first else 1)
-
-    return tuple(sorted(best.values(), key=standing))
+    names = list(dict.fromkeys(name for name, _ in shown))
+    best = [min((key for key in shown if key[0] == name), key=slowdown) for name in names]
+    slow = {e.name for e in registry.entries() if e.name in names and e.backend.starts_slowly}
+    best.sort(
+        key=lambda key: (key[0] in slow, slowdown(key) * (1 if key[0] == names[0] else _NOISE))
+    )
+    return tuple(Rank(*key, round(shown[key], 2)) for key in best)

@@ -102,7 +102,13 @@ def random_words(rng: np.random.Generator, shape: tuple[int, int], kind: str) ->
     if kind == "runs":
         kinds = rng.integers(0, 3, (rows, words // 40 + 1)).repeat(40, axis=1)[:, :words]
         return np.choose(kinds, [0, 2**32 - 1, rng.integers(0, 2**32, shape)]).astype(np.uint32)
-    shares: dict[str, list[float]] = {"half": [0.5], "few": [0.999], "most": [0.002], "none": [1], "all": [0]}
+    shares: dict[str, list[float]] = {
+        "half": [0.5],
+        "few": [0.999],
+        "most": [0.002],
+        "none": [1],
+        "all": [0],
+    }
     share = rng.choice(shares.get(kind, [0.002, 0.3, 0.96]), (rows, 1))
     allowed = rng.random((rows, 32 * words)) < share
     return np.packbits(allowed, axis=1, bitorder="little").view(np.uint32)
