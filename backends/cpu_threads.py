@@ -10,6 +10,7 @@ import sys
 from array import array
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from functools import cache
 
 import numba
@@ -42,8 +43,11 @@ def run_rows(kernel: Callable[..., int], entries: int, arguments: tuple[int, ...
     tickets = array("q", [done])
     shared = (0, sys.maxsize, tickets.buffer_info()[0], entries, *arguments)
     threads = min(thread_limit(), (entries - done) // done)
-    helpers = [_pool().submit(kernel, *shared) for _ in range(threads - 1)]
+    helpers = []
     try:
+        with suppress(RuntimeError):  # Once the main thread has ended, the pool takes no work.
+            for _ in range(threads - 1):
+                helpers.append(_pool().submit(kernel, *shared))
         kernel(*shared)
     finally:  # Even on an interrupt: the helpers hold addresses into the caller's arrays.
         wait([helper for helper in helpers if not helper.cancel()])

@@ -71,9 +71,13 @@ class _ThreadBuffers(threading.local):
         slots = (c_void_p * _MOST_PARAMETERS)(*range(first, first + 8 * _MOST_PARAMETERS, 8))
         self.for_launch = memoryview(launch), byref(launch), byref(slots)
 
-        self.memory_type, self.device_pointer = c_int(), c_uint64()
-        answers = map(ctypes.addressof, (self.memory_type, self.device_pointer))
-        self.pointer_query = (c_int * 2)(_MEMORY_TYPE, _DEVICE_POINTER), (c_void_p * 2)(*answers)
+        answers = (c_uint64 * 2)()
+        places = (c_void_p * 2)(ctypes.addressof(answers), ctypes.addressof(answers) + 8)
+        self.for_pointers = (
+            answers,
+            byref((c_int * 2)(_MEMORY_TYPE, _DEVICE_POINTER)),
+            byref(places),
+        )
 
 
 _buffers = _ThreadBuffers()
@@ -81,8 +85,9 @@ _buffers = _ThreadBuffers()
 
 def pinned_address(host_address: int) -> int:
     """Where the GPU sees this host memory, or 0 if it is pageable."""
-    call("cuPointerGetAttributes", 2, *_buffers.pointer_query, c_uint64(host_address))
-    return _buffers.device_pointer.value if _buffers.memory_type.value == _HOST_MEMORY else 0
+    answers, questions, places = _buffers.for_pointers
+    failed = _driver().cuPointerGetAttributes(2, questions, places, c_uint64(host_address))
+    return answers[1] if not failed and answers[0] == _HOST_MEMORY else 0
 
 
 class Gpu:

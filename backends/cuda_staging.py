@@ -30,7 +30,8 @@ from maskops.spec import Spec, refuse_capture
 _LARGE_BYTES = 2**18
 """From this size an idle stream takes a bitmask sooner than we could copy it."""
 
-MODE = "pageable"
+_INLINE_BYTES = 2**16
+"""Up to this size the driver puts pageable data into its queue, and does not wait."""
 
 _captured_bitmasks: dict[int, Array] = {}
 """A graph may read these at any later time."""
@@ -51,91 +52,93 @@ class StagedFeed:
         self._row_bytes = 4 * bitmask.width
         self._is_on_host = bitmask.device == HOST
         self._is_readable = bitmask.column_stride == 4 and bitmask.row_stride % 4 == 0
-        self._used_words = slice(
-            spec.vocab_offset // 32, word_count(spec.vocab_offset + spec.columns)
-        )
-        self._is_one_block = (
-            bitmask.column_stride == 4
-            and bitmask.row_stride in (self._row_bytes, 0)
-            and 2 * spec.columns >= 32 * bitmask.width  # A shard copies its own words alone.
-        )
+        self._without_indices = NO_INDEX + NO_INDEX + self._layout
+        tokens = spec.vocab_offset + spec.columns
+        self._used_words = range(bitmask.width)[spec.vocab_offset // 32 : word_count(tokens)]
 
     def __call__(self, run: Run, logits: Array, bitmask: Array, selection: Selection) -> None:
+        spec, stream = self._spec, self._current_stream()
+        logits_address = spec.logits.library.address(logits)
+        address = spec.bitmask.library.address(bitmask)
+        if not self._is_on_host:
+            self._run_staged(run, stream, logits_address, address, None, selection)
+        elif not (spec.non_blocking and (pinned := self._pinned(address))):
+            refuse_capture(spec)
+            self._run_staged(run, stream, logits_address, address, bitmask, selection)
+        else:
+            if spec.indices or spec.bitmask_indices:
+                self._run_staged(run, stream, logits_address, pinned, None, selection)
+            else:
+                run(stream, (logits_address, pinned, *selection[:3], *self._without_indices))
+            if spec.logits.library.is_capturing(spec.logits.device):
+                _captured_bitmasks[address] = bitmask
+            else:
+                self._pool.hold(bitmask, address, stream)
+
+    def _pinned(self, address: int) -> int:
+        """Where a kernel can read this host bitmask in place, or 0."""
+        return driver.pinned_address(address) if self._is_readable and address % 4 == 0 else 0
+
+    def _run_staged(
+        self, run: Run, stream: int, logits: int, address: int, to_take: Array | None,
+        selection: Selection,
+    ) -> None:  # fmt: skip
+        """Takes the index lists and, if given, the host bitmask at `address`, before returning."""
         if not self._gpu.is_current():
             with self._gpu.made_current():
-                self(run, logits, bitmask, selection)
+                self._run_staged(run, stream, logits, address, to_take, selection)
             return
-        spec, stream = self._spec, self._current_stream()
-        handle, layout = c_void_p(stream), self._layout
-        address = host_address = spec.bitmask.library.address(bitmask)
+        handle, layout, waits = c_void_p(stream), self._layout, False
         slots: list[Slot] = []
-        is_read_later = waits = False
         try:
-            if self._is_on_host:
+            if to_take is not None:
                 is_large = selection.entries * self._row_bytes >= _LARGE_BYTES
-                may_stay = (
-                    (spec.non_blocking or is_large) and self._is_readable and address % 4 == 0
-                )
-                address = driver.pinned_address(address) if may_stay else 0
-                is_read_later = spec.non_blocking and address != 0
-                if not is_read_later:
-                    refuse_capture(spec)
-                    is_idle = is_large and driver.is_done("cuStreamQuery", handle)
-                    waits = is_idle and address != 0
-                    if not waits:
-                        layout = self._staged_layout
-                        address, selection = self._stage(
-                            bitmask, host_address, selection, handle if is_idle else None, slots
-                        )
-            indices = self._indices(selection.rows, selection.mask_rows, handle, slots)
-            arrays = spec.logits.library.address(logits), address
-            run(stream, arrays + selection[:3] + indices + layout)
+                is_idle = is_large and driver.is_done("cuStreamQuery", handle)
+                if is_idle and (pinned := self._pinned(address)):
+                    address, waits = pinned, True
+                else:
+                    layout = self._staged_layout
+                    used, selection = _compacted(selection)
+                    slots.append(self._pool.take(selection.bitmask_rows * self._row_bytes))
+                    idle_stream = handle if is_idle else None
+                    address = self._copy(to_take, address, used, slots[0], idle_stream)
+            indices = self._indices(selection, handle, slots)
+            run(stream, (logits, address, *selection[:3], *indices, *layout))
         finally:
             for slot in slots:
                 self._pool.release(slot, handle)
         if waits:  # The stream was idle, so this waits for our own kernel alone.
             driver.call("cuStreamSynchronize", handle)
-        elif is_read_later and spec.logits.library.is_capturing(spec.logits.device):
-            _captured_bitmasks[address] = bitmask
-        elif is_read_later:
-            self._pool.release(self._pool.take(0), handle, keep_alive=bitmask)
 
-    def _stage(
-        self, bitmask: Array, address: int, selection: Selection, idle_stream: c_void_p | None,
-        slots: list[Slot],
-    ) -> tuple[int, Selection]:  # fmt: skip
-        """Copies the rows in use; gives their address on the GPU, and the selection to match."""
-        entries, logits_rows, bitmask_rows, rows, mask_rows = selection
-        used: Sequence[int] | None = None
-        if rows is not None and selection.is_checked:
-            used, places = selection.pairs()[1], list(range(entries))
-            if mask_rows is not None:
-                place_of: dict[int, int] = {}
-                places = [place_of.setdefault(row, len(place_of)) for row in used]
-                used = list(place_of)
-            bitmask_rows = len(used)
-            selection = Selection(entries, logits_rows, bitmask_rows, rows, places)
-        size = bitmask_rows * self._row_bytes
-        slot = self._pool.take(size)
-        slots.append(slot)
-        source = self._spec.bitmask
-        if used is None and self._is_one_block and (source.row_stride or bitmask_rows == 1):
-            if idle_stream is not None:  # The driver overlaps its own copy with the transfer.
-                slot.upload(address, size, idle_stream)
-                return slot.device, selection
-            memmove(slot.pinned, address, size)
-            return slot.pinned_on_gpu, selection
-        staged = np.ndarray((bitmask_rows, source.width), np.uint32, slot.pinned_bytes)
-        staged, words = staged[:, self._used_words], numpy_rows(bitmask)[:, self._used_words]
-        if used is None:
-            staged[:] = words
-        for place, row in enumerate(used or ()):
-            staged[place] = words[row]
-        return slot.pinned_on_gpu, selection
+    def _copy(
+        self, bitmask: Array, address: int, rows: Sequence[int], slot: Slot,
+        idle_stream: c_void_p | None,
+    ) -> int:  # fmt: skip
+        """Copies the used words of these rows into the slot, and gives its address on the GPU."""
+        source, row_bytes, used = self._spec.bitmask, self._row_bytes, self._used_words
+        start, size = 4 * used.start, 4 * len(used)
+        if source.column_stride != 4:
+            staged = np.ndarray((len(rows), source.width), np.uint32, slot.pinned_bytes)
+            columns = slice(used.start, used.stop)
+            staged[:, columns] = numpy_rows(bitmask)[rows, columns]
+        elif isinstance(rows, range) and source.row_stride == row_bytes < 2 * size:
+            # The driver overlaps its own copy with the transfer. A misaligned bitmask may be
+            # pinned, and that it would read later.
+            if idle_stream is not None and address % 4 == 0:
+                slot.upload(address, len(rows) * row_bytes, idle_stream)
+                return slot.device
+            memmove(slot.pinned, address, len(rows) * row_bytes)
+        else:
+            target, address, stride = slot.pinned + start, address + start, source.row_stride
+            for place, row in enumerate(rows):
+                memmove(target + place * row_bytes, address + row * stride, size)
+        return slot.pinned_on_gpu
 
     def _indices(
-        self, rows: Index, mask_rows: Index, stream: c_void_p, slots: list[Slot]
+        self, selection: Selection, stream: c_void_p, slots: list[Slot]
     ) -> tuple[int, ...]:
+        """Every block reads its index, so lists go to device memory; in place they cost 8 us."""
+        rows, mask_rows = selection.rows, selection.mask_rows
         if rows is None and mask_rows is None:
             return NO_INDEX + NO_INDEX
         listed = array("q", rows if isinstance(rows, list) else ())
@@ -146,16 +149,25 @@ class StagedFeed:
             source, size = listed.buffer_info()[0], 8 * len(listed)
             slot = self._pool.take(size)
             slots.append(slot)
-            if MODE == "pageable":
-                slot.upload(source, size, stream)
-                address = slot.device
-            else:
+            if size > _INLINE_BYTES:
                 memmove(slot.pinned, source, size)
-                address = slot.pinned_on_gpu
-                if MODE == "dma":
-                    slot.upload(slot.pinned, size, stream)
-                    address = slot.device
+                source = slot.pinned
+            slot.upload(source, size, stream)
+            address = slot.device
         return _index_operands(rows, address) + _index_operands(mask_rows, address + second)
+
+
+def _compacted(selection: Selection) -> tuple[Sequence[int], Selection]:
+    """The bitmask rows in use, and the selection over a bitmask that holds just those."""
+    entries, logits_rows, bitmask_rows, rows, mask_rows = selection
+    if rows is None or not selection.is_checked:
+        return range(bitmask_rows), selection
+    used, places = selection.pairs()[1], list(range(entries))
+    if mask_rows is not None:
+        place_of: dict[int, int] = {}
+        places = [place_of.setdefault(row, len(place_of)) for row in used]
+        used = list(place_of)
+    return used, Selection(entries, logits_rows, len(used), rows, places)
 
 
 def _index_operands(index: Index, staged_address: int) -> IndexOperands:

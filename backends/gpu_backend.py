@@ -24,6 +24,7 @@ MASK_PARAMETERS = 19
 
 GRID_ROWS = 65_535
 _SECTOR_BYTES = 32
+_pack_operands = struct.Struct(f"{MASK_PARAMETERS - 1}q").pack
 
 Kernel: TypeAlias = Callable[[int, int, int, bytes], None]
 """Takes a stream, the blocks in a row, the rows, and the kernel's `packed` arguments."""
@@ -123,12 +124,11 @@ class GpuBackend(Backend):
         usual = self.mask_kernel(layout.device, itemsize, shape, regular)
         irregular = partial(self.mask_kernel, layout.device, itemsize, shape, False)
         blocks = -(-(spec.columns + LINE_BYTES // itemsize - 1) // (32 * shape.words))
-        repeated = spec.fill.to_bytes(itemsize, "little") * (8 // itemsize)
-        fill = (int.from_bytes(repeated, "little", signed=True),)
+        fill = spec.fill.to_bytes(itemsize, "little") * (8 // itemsize)
 
         def run(stream: int, operands: Operands) -> None:
             kernel = irregular() if operands[0] % _SECTOR_BYTES else usual
-            kernel(stream, blocks, operands[2], packed(operands + fill))
+            kernel(stream, blocks, operands[2], _pack_operands(*operands) + fill)
 
         if spec.host_inputs or spec.indices or spec.bitmask_indices:
             return partial(feed_for(spec), run)
@@ -136,7 +136,7 @@ class GpuBackend(Backend):
         logits_address, bitmask_address = layout.library.address, spec.bitmask.library.address
         current_stream = layout.library.stream_getter(layout.device)
         pack_arrays = struct.Struct("5q").pack
-        rest = packed(NO_INDEX + NO_INDEX + layout_operands(spec) + fill)
+        rest = packed(NO_INDEX + NO_INDEX + layout_operands(spec)) + fill
 
         def mask_every_row(logits: Array, bitmask: Array, selection: Selection) -> None:
             """The commonest call, with no feed in between."""

@@ -49,6 +49,7 @@ def _mask_kernel(device: Device, itemsize: int, tile: MaskTile, regular: bool) -
 
 
 class NumbaCudaBackend(GpuBackend):
+    starts_slowly = True
     emulator = "NUMBA_ENABLE_CUDASIM" if IS_SIMULATED else None
     mask_tiles = (
         MaskTile(4, 32, 2, 1),

@@ -11,6 +11,7 @@ from functools import cache, cached_property
 from maskops.backends import cuda_driver as driver
 
 _SMALLEST = 4096
+_MOST_HELD = 4
 _PORTABLE_AND_MAPPED = 3
 _NO_TIMING = 2
 
@@ -30,7 +31,7 @@ class Slot:
 
     @cached_property
     def pinned_on_gpu(self) -> int:
-        return driver.pinned_address(self.pinned)
+        return driver.create("cuMemHostGetDevicePointer_v2", c_void_p(self.pinned), 0).value or 0
 
     @cached_property
     def pinned_bytes(self) -> memoryview:
@@ -48,8 +49,10 @@ class Slot:
 class Pool:
     """Grows instead of waiting, and never frees, since freeing pinned memory stalls the GPU."""
 
-    def __init__(self) -> None:
+    def __init__(self, gpu: driver.Gpu) -> None:
+        self._gpu = gpu
         self._lock = threading.Lock()
+        self._held: defaultdict[int, dict[int, object]] = defaultdict(dict)
         self._oldest_first: defaultdict[int, deque[Slot]] = defaultdict(deque)
 
     def take(self, size: int) -> Slot:
@@ -73,7 +76,22 @@ class Pool:
         with self._lock:
             self._oldest_first[slot.size].append(slot)
 
+    def hold(self, array: object, address: int, stream: int) -> None:
+        """Keeps an array alive until the stream has done its work so far, and a little longer.
+
+        An event costs as much as a launch, so one serves several arrays, and a buffer that comes
+        back at every step needs none.
+        """
+        with self._lock:
+            held = self._held[stream]
+            held[address] = array
+            if len(held) <= _MOST_HELD:
+                return
+            del self._held[stream]
+        with self._gpu.made_current():
+            self.release(self.take(0), c_void_p(stream), keep_alive=held)
+
 
 @cache
 def pool_of(ordinal: int) -> Pool:
-    return Pool()
+    return Pool(driver.gpu(ordinal))

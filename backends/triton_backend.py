@@ -24,10 +24,10 @@ from maskops.rows import Selection
 from maskops.spec import Spec
 
 _MERGE_BLOCK = 1024
-_PICK_BLOCK, _PICK_WARPS = 128, 4
+_PICK_BLOCK, _PICK_WARPS = 128, 8
 
 
-_CHOOSE_TILES: list[Tile] = [(4,), (1,), (2,), (8,), (16,)]
+_CHOOSE_TILES: list[Tile] = [(4,), (1,), (2,), (8,)]
 """The segments that one program, of one warp, summarises."""
 
 
@@ -70,14 +70,14 @@ class _FusedChooser:
             is_dense and (layout.row_stride | layout.width * layout.itemsize) % 16 == 0
         )
 
-        overlaps = triton_launch.overlaps_launches(device)
-
         @cache
         def summariser(whole_packs: bool) -> Kernel:
+            # 64 registers keep a multiprocessor full of one-warp programs.
+            registers = 64 if whole_packs and layout.itemsize <= 4 else None
             return load(
-                device, triton_choose.summarise_segments, 1, **types, STEPS=steps, DENSE=is_dense,
-                WHOLE_PACKS=whole_packs, REGULAR=whole_packs and has_regular_words(spec),
-                OVERLAPS=overlaps,
+                device, triton_choose.summarise_segments, 1, registers, **types, STEPS=steps,
+                DENSE=is_dense, WHOLE_PACKS=whole_packs,
+                REGULAR=whole_packs and has_regular_words(spec),
             )  # fmt: skip
 
         self._summariser = summariser
@@ -88,7 +88,7 @@ class _FusedChooser:
             _PICK_WARPS,
             **types,
             BLOCK=_PICK_BLOCK,
-            OVERLAPS=overlaps,
+            OVERLAPS=triton_launch.overlaps_launches(device),
         )
         if spec.indices or spec.bitmask_indices:
             self._merge = load(device, triton_choose.merge_masks, 4, BLOCK=_MERGE_BLOCK)

@@ -127,15 +127,13 @@ def summarise_segments(
     mask_row_stride: Value, word_stride: Value, words: Value, vocab_offset: Value,
     width: Value, summaries: Value, segments: Value, temperatures: Value, temperature_bits: Value,
     DTYPE: tl.constexpr, BITS: tl.constexpr, STEPS: tl.constexpr,
-    DENSE: tl.constexpr, WHOLE_PACKS: tl.constexpr, REGULAR: tl.constexpr, OVERLAPS: tl.constexpr,
+    DENSE: tl.constexpr, WHOLE_PACKS: tl.constexpr, REGULAR: tl.constexpr,
 ) -> None:  # fmt: skip
     """A segment with no candidate gets mass 0. WHOLE_PACKS: each row is aligned 16-byte packs."""
     ITEMSIZE: tl.constexpr = BITS.primitive_bitwidth // 8
     WIDE: tl.constexpr = tl.float64 if ITEMSIZE == 8 else tl.float32
     PACK: tl.constexpr = 16 // ITEMSIZE
 
-    if OVERLAPS:
-        tl.extra.cuda.gdc_launch_dependents()
     row = grid_entry()
     if row >= logits_rows:
         return
@@ -204,7 +202,7 @@ def pick_tokens(
     seed_address: Value, seed: Value, ids: Value,
     DTYPE: tl.constexpr, BITS: tl.constexpr, BLOCK: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With OVERLAPS this kernel starts before the summaries are done, and waits for them inside."""
+    """With OVERLAPS this kernel starts as the last summaries end, and waits for them inside."""
     WIDE: tl.constexpr = tl.float64 if tl.float64 == DTYPE else tl.float32
 
     row = grid_entry()

@@ -14,22 +14,28 @@ from maskops.backends.gpu_backend import Kernel, fold_rows, unpacked
 from maskops.layout import HOST, Device
 
 
-def compile_for(target: Any, function: Any, warps: int, **constants: Any) -> Any:
+def compile_for(
+    target: Any, function: Any, warps: int, registers: int | None = None, **constants: Any
+) -> Any:
     signature = {name: "constexpr" if name in constants else "i64" for name in function.arg_names}
-    options = {"num_warps": warps, "enable_fp_fusion": True}
+    options = {"num_warps": warps, "maxnreg": registers, "enable_fp_fusion": True}
     return triton.compile(ASTSource(function, signature, constants), target, options)
 
 
 @cache
-def load(device: Device, function: Any, warps: int, **constants: Any) -> Kernel:
+def load(
+    device: Device, function: Any, warps: int, registers: int | None = None, **constants: Any
+) -> Kernel:
     """`constants` are the kernel's last parameters, in order."""
     if device == HOST:
         return _interpreted(function, constants)
     if device.kind != "cuda":
-        return through_triton_launcher(device, function, warps, **constants)
+        return through_triton_launcher(device, function, warps, registers, **constants)
     # Our own launcher is quicker than Triton's, and needs no C compiler.
     gpu = cuda_driver.gpu(device.ordinal)
-    compiled = compile_for(GPUTarget("cuda", gpu.capability, 32), function, warps, **constants)
+    compiled = compile_for(
+        GPUTarget("cuda", gpu.capability, 32), function, warps, registers, **constants
+    )
     parameters, metadata = len(function.arg_names) - len(constants), compiled.metadata
     threads = metadata.num_warps * metadata.target.warp_size
     starts_early = "griddepcontrol.wait" in compiled.asm["ptx"]
@@ -42,12 +48,14 @@ def overlaps_launches(device: Device) -> bool:
     return device.kind == "cuda" and cuda_driver.gpu(device.ordinal).overlaps_launches
 
 
-def through_triton_launcher(device: Device, function: Any, warps: int, **constants: Any) -> Kernel:
+def through_triton_launcher(
+    device: Device, function: Any, warps: int, registers: int | None = None, **constants: Any
+) -> Kernel:
     import torch
 
     with torch.cuda.device(device.ordinal):
         target = triton.runtime.driver.active.get_current_target()
-        compiled = compile_for(target, function, warps, **constants)
+        compiled = compile_for(target, function, warps, registers, **constants)
         compiled[1, 1, 1]  # Loads it now, not at the first request.
 
     def launch(stream: int, blocks: int, rows: int, arguments: bytes) -> None:

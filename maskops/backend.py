@@ -44,7 +44,7 @@ class Backend(ABC):
     """Whether `prepare_mask` keeps autograd's history; if not, it never sees such logits."""
 
     starts_slowly = False
-    """Whether a first call can take many seconds; if so, `maskops tune` ranks it last."""
+    """Whether a first call takes several seconds; if so, `maskops tune` ranks it last."""
 
     @abstractmethod
     def unsupported(self, spec: Spec) -> list[str]:

@@ -22,6 +22,7 @@ from maskops.bench.workloads import (
 )
 from maskops.diagnostics import backend_problems, devices
 from maskops.layout import HOST, Device, Library
+from maskops.selector import BACKEND_VARIABLE
 from maskops.spec import NEGATIVE_INFINITY_BITS
 from maskops.table import TableError, read_table, write_table
 from maskops.tables_in_use import forget_tables, hardware_name, source_for, user_table_path
@@ -42,6 +43,7 @@ def bench(arguments: argparse.Namespace) -> None:
         raise ValueError('--plot needs matplotlib: pip install "maskops-kernels[plot]"')
     for path in filter(None, (arguments.markdown, arguments.json, arguments.plot)):
         path.parent.mkdir(parents=True, exist_ok=True)
+    os.environ.pop(BACKEND_VARIABLE, None)  # It would take over the column for auto.
     on_gpu = device != HOST
     possible = [suite for suite in SUITES if on_gpu or suite not in GPU_SUITES]
     suites = possible if "all" in arguments.suite else arguments.suite

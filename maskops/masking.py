@@ -10,6 +10,8 @@ from maskops.plans import BACKEND_KEY, TABLE_KEY, environment, resolve
 from maskops.rows import IndexArgument
 from maskops.state import remember, repeats
 
+_NO_OFFSET = 0
+
 
 def needs_torch_op(logits: Array) -> bool:
     """True under torch.compile, and for tensors that only torch's dispatcher can look into."""
@@ -70,10 +72,11 @@ def apply_token_bitmask_inplace(
             signature = (
                 logits.shape, logits.stride(), logits.dtype, logits.device, logits.requires_grad,
                 bitmask.shape, bitmask.stride(), bitmask.dtype, bitmask.device,
-                vocab_size, type(vocab_size), vocab_offset, type(vocab_offset),
-                masked_count, type(masked_count), non_blocking, backend,
-                environment.get(BACKEND_KEY), environment.get(TABLE_KEY),
+                non_blocking, backend, environment.get(BACKEND_KEY), environment.get(TABLE_KEY),
             )  # fmt: skip
+            if vocab_size is not None or masked_count is not None or vocab_offset is not _NO_OFFSET:
+                numbers = vocab_size, vocab_offset, masked_count
+                signature += (*numbers, *map(type, numbers))  # 1.0 and True hash like 1.
             repeat = repeats.get(signature)
         except (RuntimeError, TypeError):  # Sparse tensors and the like, for `resolve` to name.
             signature = None

@@ -96,7 +96,9 @@ def attempt(entry: Entry, operation: Operation, spec: Spec, tile: Tile | None) -
     if refused:
         return refused
     backend, logits, subject = entry.backend, spec.logits, _subject(entry, operation, spec)
-    is_untried = subject not in _verdicts
+    # Meta tensors have no values to check, and torch.func would wrap the scratch array too.
+    can_try = logits.device.kind != "meta" and not logits.records_gradients
+    is_untried = can_try and subject not in _verdicts
     if is_untried and logits.library.is_capturing(logits.device):
         raise RuntimeError(
             "maskops has to compile and check a kernel, which a CUDA graph capture does not allow; "
@@ -105,7 +107,7 @@ def attempt(entry: Entry, operation: Operation, spec: Spec, tile: Tile | None) -
     try:
         tiles = backend.tiles(operation)
         tile = tile if tile in tiles else tiles[0]
-        if is_untried and logits.device.kind != "meta" and not logits.records_gradients:
+        if is_untried:
             probe(backend, operation, tile, logits)
             _verdicts[subject] = None
         prepare = backend.prepare_mask if operation == "mask" else backend.prepare_choose

@@ -36,13 +36,13 @@ def masked(logits, bitmask):
     return logits.masked_fill(bits == 0, -math.inf)
 
 
-def run_python(code, *arguments, cwd=ROOT, python=sys.executable, **variables):
+def run_python(code, *arguments, cwd=ROOT, **variables):
     """Runs code in a new process, outside the emulators, and gives its output."""
-    hidden = ("TRITON_INTERPRET", "NUMBA_ENABLE_CUDASIM")
+    hidden = ("TRITON_INTERPRET", "NUMBA_ENABLE_CUDASIM", "PYTEST_ADDOPTS", "PYTEST_XDIST_WORKER")
     environment = {name: value for name, value in os.environ.items() if name not in hidden}
     program = [str(code)] if isinstance(code, Path) else ["-c", textwrap.dedent(code)]
     result = subprocess.run(
-        [python, *program, *arguments],
+        [sys.executable, *program, *arguments],
         env=environment | {name: str(value) for name, value in variables.items()},
         cwd=cwd,
         capture_output=True,
@@ -51,6 +51,11 @@ def run_python(code, *arguments, cwd=ROOT, python=sys.executable, **variables):
     )
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout.strip()
+
+
+def pip_install(requirement, site):
+    options = ["--no-deps", "--no-build-isolation", "--no-index", "--target", site]
+    subprocess.run([sys.executable, "-m", "pip", "install", *options, requirement], check=True)
 
 
 class Delegate(maskops.Backend):

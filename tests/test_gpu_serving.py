@@ -64,10 +64,13 @@ def test_a_pinned_bitmask_may_be_dropped_at_once(backend):
 def test_a_dropped_bitmask_is_let_go_once_read(backend):
     logits, bitmask = zeros(1, 64), random_bitmask(1, 64).pin_memory()
     apply(logits, bitmask, non_blocking=True, backend=backend)
-    reference, bitmask = weakref.ref(bitmask), bitmask.clone().pin_memory()
-    torch.cuda.synchronize()
-    for _ in range(5000):  # Earlier tests may have left that many slots ahead of ours.
+    reference = weakref.ref(bitmask)
+    for _ in range(10_000):  # Earlier tests may have left a long line of slots ahead of ours.
+        bitmask = bitmask.clone().pin_memory()
         apply(logits, bitmask, non_blocking=True, backend=backend)
+        torch.cuda.synchronize()
+        if reference() is None:
+            break
     gc.collect()
     assert reference() is None
 

@@ -43,8 +43,8 @@ def test_the_triton_kernels_compile_within_the_thread_limit(target, assembly, wi
         from maskops.layout import HOST
         from maskops.spec import describe
 
-        def load(device, function, warps, **constants):
-            kernel = triton_launch.compile_for(GPUTarget{target}, function, warps, **constants)
+        def load(device, function, *limits, **constants):
+            kernel = triton_launch.compile_for(GPUTarget{target}, function, *limits, **constants)
             assert kernel.metadata.num_warps * {target[2]} <= 1024
             if constants.get("BLENDS") or constants.get("WHOLE_PACKS"):
                 assert "{wide_load}" in kernel.asm["{assembly}"], (function, constants)

@@ -168,7 +168,8 @@ def test_100000_calls_of_changing_shape_leave_memory_flat(device):
                     torch.cuda.synchronize()
             on_gpu = torch.cuda.memory_reserved() if logits.is_cuda else 0
             from maskops.backends.pinned_pool import pool_of
-            staging = sum(s.size for slots in pool_of(0)._oldest_first.values() for s in slots)
+            pools = pool_of(0)._oldest_first.values() if logits.is_cuda else []
+            staging = sum(slot.size for slots in pools for slot in slots)
             return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, on_gpu, staging
         print(*(after - before for before, after in zip(run(10_000), run(100_000))))
     """

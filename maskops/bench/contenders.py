@@ -39,7 +39,7 @@ def _bind_ours(backend: str, workload: Workload, step: Step) -> Call:
         "argmax": maskops.masked_argmax,
         "sample": maskops.masked_sample,
     }
-    options: dict[str, Any] = {"backend": backend}
+    options: dict[str, Any] = {} if backend == AUTO else {"backend": backend}
     if step.indices is not None:
         options["indices"] = step.indices
     if workload.source == "pinned, non_blocking":

@@ -13,7 +13,7 @@ import numpy as np
 from maskops.bench.inputs import Inputs
 from maskops.layout import HOST, Array
 
-_MOST_REPEATS = 41
+_MOST_ROUNDS = 9
 _FLUSH_BYTES = 256 * 2**20
 _SPIN_CYCLES_PER_SECOND = 3e9  # Above any GPU's clock, so that the spin outlasts the queueing.
 
@@ -56,12 +56,13 @@ def finished_time(calls: Sequence[Callable[[], object]], seconds: float) -> floa
     import torch
 
     times: list[list[float]] = [[] for _ in calls]
+    finish = torch.cuda.current_stream().synchronize
     deadline = time.perf_counter() + seconds
     while len(times[0]) < 7 or time.perf_counter() < deadline:
         for call, samples in zip(calls, times, strict=True):
             start = time.perf_counter()
             call()
-            torch.cuda.synchronize()
+            finish()
             samples.append(time.perf_counter() - start)
     return 1e6 * statistics.mean(map(statistics.median, times))
 
@@ -75,33 +76,35 @@ def _flush_buffer() -> Array:
 
 @cache
 def _events() -> list[list[Array]]:
-    """The same for every contender: fresh events shift a reading by up to 0.6 us."""
+    """Few at a time: behind a long queue, even an empty kernel reads up to 0.8 us longer."""
     import torch
 
-    return [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(_MOST_REPEATS)]
+    return [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(5)]
 
 
 def gpu_time(call: Callable[[], object], seconds: float) -> float:
     """The median between events, with a cold L2, queued behind a spin to hide the host."""
     import torch
 
-    flush = _flush_buffer()
+    flush, events = _flush_buffer(), _events()
     torch.cuda.synchronize()
     start = time.perf_counter()
     flush.zero_()
     call()
     queueing = time.perf_counter() - start
     torch.cuda.synchronize()
-    repeats = min(_MOST_REPEATS, max(3, int(seconds / (time.perf_counter() - start))))
-    events = _events()[:repeats]
-    torch.cuda._sleep(int(repeats * min(queueing + 5e-5, 2e-3) * _SPIN_CYCLES_PER_SECOND))
-    for before, after in events:
-        flush.zero_()
-        before.record()
-        call()
-        after.record()
-    torch.cuda.synchronize()
-    return 1e3 * statistics.median(before.elapsed_time(after) for before, after in events)
+    rounds = min(_MOST_ROUNDS, 1 + int(seconds / len(events) / (time.perf_counter() - start)))
+    times = []
+    for _ in range(rounds):
+        torch.cuda._sleep(int(len(events) * min(queueing + 5e-5, 2e-3) * _SPIN_CYCLES_PER_SECOND))
+        for before, after in events:
+            flush.zero_()
+            before.record()
+            call()
+            after.record()
+        torch.cuda.synchronize()
+        times += [before.elapsed_time(after) for before, after in events]
+    return 1e3 * statistics.median(times)
 
 
 class Ceilings(NamedTuple):

@@ -22,7 +22,7 @@ from maskops.spec import describe
 from maskops.table import MASKED_COUNTS, MEASURED_VOCAB, UNKNOWN, Cell, Rank, Section
 from maskops.tables_in_use import hardware_name
 
-GPU_BATCHES = (1, 8, 32, 64, 128, 512, 4096)
+GPU_BATCHES = (1, 8, 16, 32, 64, 128, 512, 4096)
 CPU_BATCHES = (1, 8, 64)
 
 _NOISE = 1.02
@@ -56,9 +56,10 @@ def tune(
         mixed = [(3, times(dtype, batch, None)), *((1, column) for column in columns.values())]
         cells.append(cell("mask", masked=UNKNOWN, ranking=_ranking(mixed)))
         choosing = [
-            (1, times(dtype, batch, None, "argmax")),
+            (3, times(dtype, batch, None, "argmax")),
             (1, times(dtype, batch, None, "sample")),
         ]
+        choosing.append((1, times(dtype, batch, MASKED_COUNTS["half"], "argmax")))
         cells.append(cell("choose", masked=UNKNOWN, ranking=_ranking(choosing)))
     return Section(device.kind, hardware_name(library, device), versions(), tuple(cells))
 
