@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from array import array
 from collections.abc import Callable
 from functools import cache
@@ -11,8 +12,8 @@ import numba
 
 from maskops.backend import Backend, Chooser, Draw, Masker, Tile
 from maskops.backends import cpu_numba_kernels as kernels
-from maskops.backends.cpu_threads import run_rows
-from maskops.backends.operands import layout_operands
+from maskops.backends.cpu_threads import row_runner
+from maskops.backends.operands import layout_operands, packed
 from maskops.draws import HOTTEST
 from maskops.layout import HOST, Array
 from maskops.rows import Selection
@@ -20,10 +21,9 @@ from maskops.spec import Spec
 
 
 @cache
-def _compiled(kernel: Any, itemsize: int) -> Callable[..., int]:
-    """The native entry point, which skips numba's type dispatch."""
-    integers = (numba.int64,) * (kernel.py_func.__code__.co_argcount - 1)
-    return kernel.compile((*integers, getattr(numba, f"uint{8 * itemsize}")))
+def compiled(kernel: Callable[[Any], int], itemsize: int) -> Any:
+    signature = numba.int64(numba.types.CPointer(getattr(numba, f"uint{8 * itemsize}")))
+    return numba.cfunc(signature, cache=True, error_model="numpy")(kernel)
 
 
 class NumbaBackend(Backend):
@@ -31,24 +31,24 @@ class NumbaBackend(Backend):
         return [] if spec.logits.device == HOST else ["needs logits on the host"]
 
     def prepare_mask(self, spec: Spec, tile: Tile) -> Masker:
-        kernel = _compiled(kernels.mask_rows, spec.logits.itemsize)
+        run = row_runner(compiled(kernels.mask_rows, spec.logits.itemsize).address, spec)
         logits_address, bitmask_address = spec.logits.library.address, spec.bitmask.library.address
-        fixed = (*layout_operands(spec), spec.fill)
+        pack, layout = struct.Struct("4q").pack, packed(layout_operands(spec))
 
         def mask(logits: Array, bitmask: Array, selection: Selection) -> None:
             indices = 0, 0
             if selection.rows is not None:
                 rows, mask_rows = (array("q", index) for index in selection.pairs())
                 indices = rows.buffer_info()[0], mask_rows.buffer_info()[0]
-            arguments = (logits_address(logits), bitmask_address(bitmask), *indices, *fixed)
-            run_rows(kernel, selection.entries, arguments)
+            arrays = pack(logits_address(logits), bitmask_address(bitmask), *indices)
+            run(selection.entries, arrays + layout)
 
         return mask
 
     def prepare_choose(self, spec: Spec, tile: Tile) -> Chooser:
-        kernel = _compiled(kernels.choose_tokens, spec.logits.itemsize)
+        run = row_runner(compiled(kernels.choose_tokens, spec.logits.itemsize).address, spec)
         library, bitmask_address = spec.logits.library, spec.bitmask.library.address
-        fixed = (spec.logits.width, *layout_operands(spec), spec.fill)
+        fixed = (spec.logits.width, *layout_operands(spec))
 
         def choose(logits: Array, bitmask: Array, selection: Selection, draw: Draw) -> Array:
             rows = selection.logits_rows
@@ -63,7 +63,7 @@ class NumbaBackend(Backend):
                 library.address(ids),
                 *fixed,
             )
-            run_rows(kernel, rows, arguments)
+            run(rows, packed(arguments))
             return ids
 
         return choose

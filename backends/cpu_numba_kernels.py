@@ -1,8 +1,11 @@
 """The numba kernels for the CPU. Both take raw addresses and byte strides.
 
-Each works through the entries from `entry` on, and returns the next one once it has touched more
-than `budget` logits. Given a `tickets` counter it takes its entries from there instead, so that
-several threads can share one call.
+A kernel has one argument, as a thread's entry point must: a pointer to its `packed` integers. The
+pointer's type is an integer of the logits' size, and the first value is the bits of -inf.
+
+Each works through the entries from `start` up to `stop`, and returns the next one once it has
+touched more than `budget` logits. Given OpenMP's functions for its thread's number and its team's
+size, it takes only its own share of them.
 """
 
 from __future__ import annotations
@@ -17,18 +20,19 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from maskops.backends.cpu_vectors import (
     SCAN_WORDS,
     blend_lanes,
+    call_at,
     count_bits,
     fill_lanes,
     gather_lanes,
     lanewise_max,
     largest_lane,
+    load_arguments,
     load_int64,
     load_lanes,
     load_word,
     size_of,
     softmax_mass,
     store,
-    take_ticket,
     words_other_than,
 )
 
@@ -38,7 +42,6 @@ _SCAN_COLUMNS = 32 * SCAN_WORDS
 Mask = tuple[int, int, int, int]
 """A bitmask row's address, word stride and word count, and the token of column 0."""
 
-_kernel = njit(cache=True, nogil=True, error_model="numpy")
 _helper = njit(
     forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True
 )
@@ -126,18 +129,22 @@ def _mask_row(fill: Any, row: int, stride: int, columns: int, mask: Mask) -> int
     return touched
 
 
-@_kernel
-def mask_rows(
-    entry: int, budget: int, tickets: int, entries: int,
-    logits: int, bitmask: int, rows: int, mask_rows: int,
-    row_stride: int, column_stride: int, columns: int,
-    mask_row_stride: int, word_stride: int, words: int, offset: int, fill: Any,
-) -> int:  # fmt: skip
-    while budget > 0:
-        if tickets:
-            entry = take_ticket(tickets)
-        if entry >= entries:
-            break
+@_helper
+def _share(start: int, stop: int, thread_number: int, team_size: int) -> tuple[int, int]:
+    """Cut as torch cuts a batch, so that each thread finds its rows in its own cache."""
+    if not thread_number:
+        return start, stop
+    thread, threads = call_at(thread_number), call_at(team_size)
+    return max(start, stop * thread // threads), stop * (thread + 1) // threads
+
+
+def mask_rows(call: Any) -> int:
+    (
+        _, budget, start, stop, thread_number, team_size, logits, bitmask, rows, mask_rows,
+        row_stride, column_stride, columns, mask_row_stride, word_stride, words, offset,
+    ) = load_arguments(call, 17)  # fmt: skip
+    fill, (entry, stop) = call[0], _share(start, stop, thread_number, team_size)
+    while budget > 0 and entry < stop:
         row = load_int64(rows + 8 * entry) if rows else entry
         mask_row = load_int64(mask_rows + 8 * entry) if mask_rows else row
         mask = bitmask + mask_row * mask_row_stride, word_stride, words, offset
@@ -226,31 +233,27 @@ def _best_span(
     return best, read
 
 
-@_kernel
-def choose_tokens(
-    entry: int, budget: int, tickets: int, entries: int,
-    logits: int, bitmask: int, mask_rows: int, scales: int, seed: int, ids: int, width: int,
-    row_stride: int, column_stride: int, columns: int,
-    mask_row_stride: int, word_stride: int, words: int, offset: int, fill: Any,
-) -> int:  # fmt: skip
-    while budget > 0:
-        if tickets:
-            entry = take_ticket(tickets)
-        if entry >= entries:
-            break
+def choose_tokens(call: Any) -> int:
+    (
+        _, budget, start, stop, thread_number, team_size,
+        logits, bitmask, mask_rows, scales, seed, ids, width,
+        row_stride, column_stride, columns, mask_row_stride, word_stride, words, offset,
+    ) = load_arguments(call, 20)  # fmt: skip
+    fill, (entry, stop) = call[0], _share(start, stop, thread_number, team_size)
+    while budget > 0 and entry < stop:
         mask_row = load_int64(mask_rows + 8 * entry) if mask_rows else entry
         mask = bitmask + mask_row * mask_row_stride, word_stride, words, offset
         row = logits + entry * row_stride, column_stride, width, columns if mask_row >= 0 else 0
         scale = np.int64(load_int64(scales + 8 * entry)).view(np.float64) if scales else 0.0
         key = _stream(_mix(np.uint64(seed)), entry)
         # Narrow down: a scan's worth of columns, then a word's, then one.
-        start, stop, span = 0, width, _SCAN_COLUMNS
-        while span and start >= 0:
+        first, end, span = 0, width, _SCAN_COLUMNS
+        while span and first >= 0:
             key = _mix(key)
-            start, read = _best_span(fill, row, mask, start, stop, span, scale, key)
-            stop, span = min(width, start + span), span // 32
+            first, read = _best_span(fill, row, mask, first, end, span, scale, key)
+            end, span = min(width, first + span), span // 32
             budget -= read
-        store(ids + 8 * entry, start + offset if start >= 0 else -1)
+        store(ids + 8 * entry, first + offset if first >= 0 else -1)
         budget -= width // 64
         entry += 1
     return entry

@@ -1,53 +1,99 @@
 """Shares a large CPU call between threads.
 
-numba's own thread pools each fail either after a fork or under concurrent callers, so this uses
-Python threads around kernels that release the GIL.
+numba's own pools each fail either after a fork or under concurrent callers, so neither is used.
+Tensors go to torch's OpenMP threads, which are awake after the model's last layer and would crowd
+out any others. Everything else goes to Python threads, which take far longer to wake.
 """
 
 from __future__ import annotations
 
+import ctypes
+import struct
 import sys
-from array import array
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import cache
+from itertools import pairwise
+from typing import Any
 
 import numba
 
 from maskops import state
+from maskops.spec import Spec
 
-_MOST_THREADS = 8  # Memory is the limit by then.
-_LOGITS_PER_THREAD = 2**19  # Less work than this does not repay waking a thread.
+_SOLO_LOGITS = 100_000
+"""How much a call does alone. Its pace so far tells whether the rest is worth sharing."""
+
+_OPENMP_LOGITS = 400_000
+_LOGITS_PER_PYTHON_THREAD = 3_000_000
+_MOST_PYTHON_THREADS = 8  # Memory is the limit by then.
+
+_KERNEL = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)  # Calls release the GIL.
+_pack_header = struct.Struct("Q5q").pack
 
 
 @cache
 def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_MOST_THREADS - 1, thread_name_prefix="maskops")
+    return ThreadPoolExecutor(_MOST_PYTHON_THREADS - 1, thread_name_prefix="maskops")
 
 
 state.after_fork(_pool.cache_clear)
 
 
-def thread_limit() -> int:
-    torch = sys.modules.get("torch")
-    limit = min(_MOST_THREADS, numba.config.NUMBA_NUM_THREADS)
-    return min(limit, torch.get_num_threads()) if torch else limit
+def row_runner(address: int, spec: Spec) -> Callable[[int, bytes], None]:
+    """Runs the kernel at `address`, given a count of entries and the rest of its arguments."""
+    kernel, fill, library = _KERNEL(address), spec.fill, spec.logits.library
+    openmp = _openmp_of(library.module) if library.name == "torch" else None
+
+    def run(entries: int, arguments: bytes) -> None:
+        done = kernel(_pack_header(fill, _SOLO_LOGITS, 0, entries, 0, 0) + arguments)
+        if done < entries:
+            share(done, entries, arguments)
+
+    def share(done: int, entries: int, arguments: bytes) -> None:
+        def call(start: int, stop: int, team: tuple[int, int] = (0, 0)) -> bytes:
+            return _pack_header(fill, sys.maxsize, start, stop, *team) + arguments
+
+        work = (entries - done) * _SOLO_LOGITS // done
+        torch, limit = sys.modules.get("torch"), numba.config.NUMBA_NUM_THREADS
+        threads = torch.get_num_threads() if torch else limit
+        # OpenMP hangs in a forked child, and rebuilds its team if given another size.
+        if openmp and work >= _OPENMP_LOGITS and 1 < threads <= limit and not state.has_forked:
+            run_team, team = openmp
+            run_team(kernel, call(done, entries, team), threads, 0)
+            return
+        threads = min(threads, limit, _MOST_PYTHON_THREADS, work // _LOGITS_PER_PYTHON_THREAD)
+        if threads <= 1:
+            kernel(call(done, entries))
+            return
+        cuts = [done + (entries - done) * part // threads for part in range(threads + 1)]
+        _run_on_python_threads(kernel, [call(*part) for part in pairwise(cuts)])
+
+    return run
 
 
-def run_rows(kernel: Callable[..., int], entries: int, arguments: tuple[int, ...]) -> None:
-    """Starts alone, and calls for help only once the first rows show that the masks are dense."""
-    done = kernel(0, _LOGITS_PER_THREAD, 0, entries, *arguments)
-    if done >= entries:
-        return
-    tickets = array("q", [done])
-    shared = (0, sys.maxsize, tickets.buffer_info()[0], entries, *arguments)
-    threads = min(thread_limit(), (entries - done) // done)
+@cache
+def _openmp_of(torch: Any) -> tuple[Any, tuple[int, int]] | None:
+    """None where torch is built with another kind of threads."""
+    symbols = ctypes.CDLL(torch._C.__file__)
+    if not hasattr(symbols, "GOMP_parallel"):
+        return None
+    number, size = (
+        ctypes.cast(function, ctypes.c_void_p).value or 0
+        for function in (symbols.omp_get_thread_num, symbols.omp_get_num_threads)
+    )
+    return symbols.GOMP_parallel, (number, size)
+
+
+def _run_on_python_threads(kernel: Callable[[bytes], int], calls: list[bytes]) -> None:
     helpers = []
     try:
         with suppress(RuntimeError):  # Once the main thread has ended, the pool takes no work.
-            for _ in range(threads - 1):
-                helpers.append(_pool().submit(kernel, *shared))
-        kernel(*shared)
+            while len(calls) > 1:
+                helpers.append(_pool().submit(kernel, calls[-1]))
+                calls.pop()
+        for call in calls:
+            kernel(call)
     finally:  # Even on an interrupt: the helpers hold addresses into the caller's arrays.
-        wait([helper for helper in helpers if not helper.cancel()])
+        wait(helpers)

@@ -42,9 +42,9 @@ def _constant(element: Any, value: float) -> Any:
     return ir.Constant(_vector(element), [value] * 32)
 
 
-def _splat(builder: Any, value: Any) -> Any:
-    first = builder.insert_element(_vector(value.type)(ir.Undefined), value, _I32(0))
-    return builder.shuffle_vector(first, first, _constant(_I32, 0))
+def _splat(builder: Any, value: Any, lanes: int = 32) -> Any:
+    first = builder.insert_element(_vector(value.type, lanes)(ir.Undefined), value, _I32(0))
+    return builder.shuffle_vector(first, first, _vector(_I32, lanes)([0] * lanes))
 
 
 def _load(builder: Any, address: Any, kind: Any) -> Any:
@@ -75,6 +75,17 @@ def load_int64(typing: Any, address: Any) -> Any:
     return types.int64(types.int64), emit
 
 
+@intrinsic(prefer_literal=True)
+def load_arguments(typing: Any, pointer: Any, count: Any) -> Any:
+    """The first `count` 64-bit integers at a pointer of any type."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        integers = ir.ArrayType(ir.IntType(64), count.literal_value)
+        return builder.load(builder.bitcast(arguments[0], integers.as_pointer()), align=1)
+
+    return types.UniTuple(types.int64, count.literal_value)(pointer, count), emit
+
+
 @intrinsic
 def store(typing: Any, address: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
@@ -89,12 +100,12 @@ def size_of(typing: Any, fill: Any) -> Any:
 
 
 @intrinsic
-def take_ticket(typing: Any, address: Any) -> Any:
-    """Adds one to the counter at `address`, atomically, and gives its old value."""
+def call_at(typing: Any, address: Any) -> Any:
+    """Calls the C function `int f(void)` at `address`."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        counter = builder.inttoptr(arguments[0], ir.IntType(64).as_pointer())
-        return builder.atomic_rmw("add", counter, ir.IntType(64)(1), "monotonic")
+        function = builder.inttoptr(arguments[0], ir.FunctionType(_I32, []).as_pointer())
+        return builder.sext(builder.call(function, []), ir.IntType(64))
 
     return types.int64(types.int64), emit
 
@@ -120,7 +131,11 @@ def count_bits(typing: Any, bits: Any) -> Any:
 @intrinsic
 def fill_lanes(typing: Any, address: Any, fill: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        _store(builder, arguments[0], _splat(builder, arguments[1]))
+        # 32 bytes at a time: without a load before them, 64-byte stores measure slower.
+        start, value = arguments
+        piece = _splat(builder, value, 256 // fill.bitwidth)
+        for offset in range(0, 4 * fill.bitwidth, 32):
+            _store(builder, builder.add(start, start.type(offset)), piece)
 
     return types.void(types.int64, fill), emit
 

@@ -9,7 +9,7 @@ from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from maskops.backend import Backend, Masker, Operation, Tile
-from maskops.backends.operands import NO_INDEX, Feed, Operands, direct_feed, layout_operands
+from maskops.backends.operands import NO_INDEX, Feed, Operands, direct_feed, layout_operands, packed
 from maskops.backends.uploads import uploading_feed
 from maskops.layout import HOST, Array, Device
 from maskops.rows import Selection
@@ -28,14 +28,6 @@ _pack_operands = struct.Struct(f"{MASK_PARAMETERS - 1}q").pack
 
 Kernel: TypeAlias = Callable[[int, int, int, bytes], None]
 """Takes a stream, the blocks in a row, the rows, and the kernel's `packed` arguments."""
-
-
-def packed(arguments: tuple[int, ...]) -> bytes:
-    return struct.pack(f"{len(arguments)}q", *arguments)
-
-
-def unpacked(arguments: bytes) -> list[int]:
-    return memoryview(arguments).cast("q").tolist()
 
 
 class MaskTile(NamedTuple):

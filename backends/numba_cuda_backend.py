@@ -16,10 +16,10 @@ from maskops.backends.gpu_backend import (
     Kernel,
     MaskTile,
     fold_rows,
-    unpacked,
 )
 from maskops.backends.numba_cuda_kernel import build
 from maskops.backends.numba_cuda_memory import IS_SIMULATED
+from maskops.backends.operands import unpacked
 from maskops.layout import Device
 
 

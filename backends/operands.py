@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from array import array
 from collections.abc import Callable
 from typing import TypeAlias
@@ -24,6 +25,14 @@ Run: TypeAlias = Callable[[int, Operands], None]
 
 Feed: TypeAlias = Callable[[Run, Array, Array, Selection], None]
 """Brings the logits, bitmask and selection within the kernel's reach, and runs it on them."""
+
+
+def packed(arguments: tuple[int, ...]) -> bytes:
+    return struct.pack(f"{len(arguments)}q", *arguments)
+
+
+def unpacked(arguments: bytes) -> list[int]:
+    return memoryview(arguments).cast("q").tolist()
 
 
 def layout_operands(spec: Spec) -> tuple[int, ...]:

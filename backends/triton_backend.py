@@ -16,9 +16,8 @@ from maskops.backends.gpu_backend import (
     MaskTile,
     feed_for,
     has_regular_words,
-    packed,
 )
-from maskops.backends.operands import NO_INDEX, Operands
+from maskops.backends.operands import NO_INDEX, Operands, packed
 from maskops.layout import Array, Device
 from maskops.rows import Selection
 from maskops.spec import Spec

@@ -10,7 +10,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from maskops.backends import cuda_driver
-from maskops.backends.gpu_backend import Kernel, fold_rows, unpacked
+from maskops.backends.gpu_backend import Kernel, fold_rows
+from maskops.backends.operands import unpacked
 from maskops.layout import HOST, Device
 
 

@@ -20,6 +20,7 @@ repeats: dict[Hashable, Any] = {}
 """By exact tensor signature. Even finding a plan costs half a launch; a repeat skips that."""
 
 lock = threading.RLock()
+has_forked = False
 _warned: set[Hashable] = set()
 
 
@@ -47,10 +48,10 @@ def after_fork(reset: Callable[[], None]) -> None:
         os.register_at_fork(after_in_child=reset)
 
 
-def _replace_lock() -> None:
-    """The thread that held it may not exist in the child."""
-    global lock
-    lock = threading.RLock()
+def _enter_child() -> None:
+    """The thread that held the lock may not exist here."""
+    global lock, has_forked
+    lock, has_forked = threading.RLock(), True
 
 
-after_fork(_replace_lock)
+after_fork(_enter_child)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import math
 import os
-import uuid
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -96,7 +95,7 @@ def write_table(path: Path, sections: Iterable[Section]) -> None:
     ]
     text = json.dumps({"format": FORMAT, "checksum": _checksum(devices), "devices": devices})
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    temporary = path.with_name(f".{path.name}.{os.urandom(8).hex()}")
     try:
         with temporary.open("x", encoding="utf-8") as file:
             file.write(text.replace(' {"operation"', '\n{"operation"') + "\n")
@@ -110,7 +109,7 @@ def write_table(path: Path, sections: Iterable[Section]) -> None:
 def _checksum(devices: list[Any]) -> str:
     """Covers the values alone, so that reformatting or new line endings do no harm."""
     values = json.loads(json.dumps(devices), parse_int=float)
-    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
+    return f"{zlib.crc32(json.dumps(values, sort_keys=True).encode()):08x}"
 
 
 def _field(record: Any, name: str, kind: type) -> Any:

@@ -41,9 +41,9 @@ def test_large_batches_use_threads_before_and_after_a_fork():
     code = """
         import os, threading, numpy, maskops
         def report():
-            logits = numpy.zeros((64, 128_000), "f4")
-            maskops.apply_token_bitmask_inplace(logits, numpy.full((64, 4000), 1, "i4"))
-            print(numpy.isinf(logits).sum() == 64 * 124_000, threading.active_count(), flush=True)
+            logits = numpy.zeros((128, 128_000), "f4")
+            maskops.apply_token_bitmask_inplace(logits, numpy.full((128, 4000), 1, "i4"))
+            print(numpy.isinf(logits).sum() == 128 * 124_000, threading.active_count(), flush=True)
         report()
         if os.fork() == 0:
             report()
@@ -54,12 +54,31 @@ def test_large_batches_use_threads_before_and_after_a_fork():
 
 
 @needs("numba")
+def test_tensors_survive_a_fork_after_torchs_threads_have_run():
+    code = """
+        import os, signal, numpy, torch, maskops
+        def report():
+            logits, bitmask = numpy.zeros((128, 128_000), "f4"), numpy.full((128, 4000), 1, "i4")
+            maskops.apply_token_bitmask_inplace(*map(torch.from_numpy, (logits, bitmask)))
+            print(numpy.isinf(logits).sum() == 128 * 124_000, flush=True)
+        torch.set_num_threads(2)
+        report()
+        if os.fork() == 0:
+            signal.alarm(60)
+            report()
+            os._exit(0)
+        os.wait()
+    """
+    assert run_python(code, NUMBA_NUM_THREADS=2).split() == ["True", "True"]
+
+
+@needs("numba")
 def test_numba_compiles_once_for_all_processes(tmp_path):
     code = """
         import numpy, maskops
-        from maskops.backends import cpu_numba_kernels as kernels
+        from maskops.backends.cpu_numba import compiled, kernels
         maskops.warmup(numpy.zeros(9, "f4"))
-        print([len(k.stats.cache_hits) for k in (kernels.mask_rows, kernels.choose_tokens)])
+        print([compiled(k, 4).cache_hits for k in (kernels.mask_rows, kernels.choose_tokens)])
     """
     assert [run_python(code, NUMBA_CACHE_DIR=tmp_path) for _ in range(2)] == ["[0, 0]", "[1, 1]"]
 
