@@ -17,6 +17,7 @@ from maskops.backends import cuda_driver as driver
 from maskops.backends.operands import (
     NO_INDEX,
     IndexOperands,
+    Operands,
     Run,
     device_index_operands,
     layout_operands,
@@ -40,9 +41,9 @@ _captured_bitmasks: dict[int, Array] = {}
 class StagedFeed:
     """A `Feed` for calls with inputs on the host."""
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: Spec, reads_every_row: bool) -> None:
         device, bitmask = spec.logits.device, spec.bitmask
-        self._spec = spec
+        self._spec, self._reads_every_row = spec, reads_every_row
         self._gpu, self._pool = driver.gpu(device.ordinal), pool_of(device.ordinal)
         self._current_stream = spec.logits.library.stream_getter(device)
         self._layout = layout_operands(spec)
@@ -102,8 +103,12 @@ class StagedFeed:
                     slots.append(self._pool.take(selection.bitmask_rows * self._row_bytes))
                     idle_stream = handle if is_idle else None
                     address = self._copy(to_take, address, used, slots[0], idle_stream)
-            indices = self._indices(selection, handle, slots)
-            run(stream, (logits, address, *selection[:3], *indices, *layout))
+            is_listed = selection.rows is not None and selection.is_checked
+            if is_listed and selection.entries <= 2 and not self._reads_every_row:
+                run(stream, _as_strided_rows(logits, address, selection, layout))
+            else:
+                indices = self._indices(selection, handle, slots)
+                run(stream, (logits, address, *selection[:3], *indices, *layout))
         finally:
             for slot in slots:
                 self._pool.release(slot, handle)
@@ -168,6 +173,20 @@ def _compacted(selection: Selection) -> tuple[Sequence[int], Selection]:
         places = [place_of.setdefault(row, len(place_of)) for row in used]
         used = list(place_of)
     return used, Selection(entries, logits_rows, len(used), rows, places)
+
+
+def _as_strided_rows(
+    logits: int, bitmask: int, selection: Selection, layout: tuple[int, ...]
+) -> Operands:
+    """Any two rows are evenly spaced, so they need no index list and no upload."""
+    row_stride, column_stride, columns, mask_row_stride, *rest = layout
+    (rows, mask_rows), entries = selection.pairs(), selection.entries
+    return (
+        logits + rows[0] * row_stride, bitmask + mask_rows[0] * mask_row_stride,
+        entries, entries, entries, *NO_INDEX, *NO_INDEX,
+        (rows[-1] - rows[0]) * row_stride, column_stride, columns,
+        (mask_rows[-1] - mask_rows[0]) * mask_row_stride, *rest,
+    )  # fmt: skip
 
 
 def _index_operands(index: Index, staged_address: int) -> IndexOperands:

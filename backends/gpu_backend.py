@@ -75,14 +75,14 @@ def has_regular_words(spec: Spec) -> bool:
     return (spec.columns | spec.vocab_offset) % 32 == 0 and spec.bitmask.column_stride == 4
 
 
-def feed_for(spec: Spec) -> Feed:
+def feed_for(spec: Spec, reads_every_row: bool = False) -> Feed:
     if not spec.host_inputs:
         return direct_feed(spec)
     if spec.logits.device.kind != "cuda":
         return uploading_feed(spec)
     from maskops.backends.cuda_staging import StagedFeed
 
-    return StagedFeed(spec)
+    return StagedFeed(spec, reads_every_row)
 
 
 class GpuBackend(Backend):

@@ -61,7 +61,7 @@ class _FusedChooser:
     def __init__(self, spec: Spec, steps: int) -> None:
         self._layout = layout = spec.logits
         self._words = spec.bitmask.width
-        self._feed = feed_for(spec)
+        self._feed = feed_for(spec, reads_every_row=True)
         types = {"DTYPE": getattr(tl, layout.dtype), "BITS": _bits_type(layout.itemsize)}
         load, device = triton_launch.load, layout.device
         is_dense = layout.column_stride == layout.itemsize

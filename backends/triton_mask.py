@@ -115,9 +115,9 @@ def mask_logits(
             _blend_packs(aligned_run + 4 * pack[:, None], packed, fill, ITEMSIZE, BLENDS)
             if not BLENDS:
                 loose = tl.where(packed == (1 << PACK) - 1, 0, bits)
-                first = run + pack[:, None].to(tl.int64) * PACK * stride
-                for place in tl.static_range(PACK):
-                    address = pointer(first + place * stride, BITS)
-                    tl.store(address, fill.to(BITS), mask=loose >> place & 1 != 0)
+                place = tl.arange(0, PACK)[None, :]
+                logit = (pack[:, None] * PACK + place).to(tl.int64) * (stride // ITEMSIZE)
+                address = aligned_run.to(tl.pointer_type(BITS)) if REGULAR else pointer(run, BITS)
+                tl.store(address + logit, fill.to(BITS), mask=loose >> place & 1 != 0)
         busy >>= 1
         step += 1

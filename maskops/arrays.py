@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
 import sys
 from collections.abc import Callable
 from functools import cache
@@ -12,8 +12,14 @@ from maskops.layout import Array, Glance, Library
 _ARRAY_CLASSES = {"numpy": "ndarray", "torch": "Tensor", "cupy": "ndarray"}
 
 LIBRARY_BY_TYPE: dict[type, Library] = {}
-TENSOR_TYPES: set[type] = set()
 GLANCE_BY_TYPE: dict[type, Callable[[Array], Glance]] = {}
+
+
+def is_installed(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ImportError:  # An import hook has blocked it.
+        return False
 
 
 @cache
@@ -46,8 +52,6 @@ def library_of(
                 break
             library = LIBRARY_BY_TYPE[type(array)] = library_named(name)
             GLANCE_BY_TYPE[type(array)] = library.glance
-            if name == "torch":
-                TENSOR_TYPES.add(type(array))
             return library
     raise TypeError(f"{argument} has type {type(array).__name__}; expected {expected}")
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import importlib.util
 from typing import Any, Literal
 
 import numpy as np
 
+from maskops.arrays import is_installed
 from maskops.layout import Array, Layout
 from maskops.spec import bitmask_layout, check_vocab_size, rows_layout, whole_number
 
@@ -33,10 +33,11 @@ def allocate_token_bitmask(
     rows = whole_number("batch_size", batch_size, 0)
     shape = rows, word_count(whole_number("vocab_size", vocab_size, 1))
     if library is None:
-        library = "torch" if importlib.util.find_spec("torch") else "numpy"
+        library = "torch" if is_installed("torch") else "numpy"
     if library not in ("torch", "numpy"):
         raise ValueError(f"library is {library!r}; expected 'torch' or 'numpy'")
-    if device not in (None, "cpu") and (library == "numpy" or pin_memory):
+    device = "cpu" if device is None else device
+    if str(device) != "cpu" and (library == "numpy" or pin_memory):
         raise ValueError(f"device is {device!r}; a NumPy or pinned bitmask lives on the host")
     if library == "numpy" and not pin_memory:
         return np.full(shape, -1, np.int32)
@@ -44,7 +45,6 @@ def allocate_token_bitmask(
     import torch
 
     pinned = pin_memory and torch.cuda.is_available()
-    device = "cpu" if device is None else device
     bitmask = torch.full(shape, -1, dtype=torch.int32, device=device, pin_memory=pinned)
     return bitmask if library == "torch" else bitmask.numpy()
 

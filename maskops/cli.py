@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import importlib.util
 import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from maskops.arrays import is_installed
 from maskops.backend import BackendError
 from maskops.bench import contenders, runner, tuning
 from maskops.bench.report import Report
@@ -39,7 +39,7 @@ def info(arguments: argparse.Namespace) -> None:
 
 def bench(arguments: argparse.Namespace) -> None:
     device, library = _timed_devices(arguments)[-1]
-    if arguments.plot and not importlib.util.find_spec("matplotlib"):
+    if arguments.plot and not is_installed("matplotlib"):
         raise ValueError('--plot needs matplotlib: pip install "maskops-kernels[plot]"')
     for path in filter(None, (arguments.markdown, arguments.json, arguments.plot)):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -133,7 +133,7 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("info", help="versions, devices, backends, table").set_defaults(run=info)
     comparing = commands.add_parser("bench", help="time the backends beside the installed peers")
     fitting = commands.add_parser("tune", help="fit the selector to this machine")
-    comparing.set_defaults(run=bench, seconds=0.03)
+    comparing.set_defaults(run=bench, seconds=0.05)
     fitting.set_defaults(run=tune, seconds=0.005)
     for add in (comparing.add_argument, fitting.add_argument):
         add("--device", choices=("cpu", "gpu"), help="default: bench the GPU if any; tune both")

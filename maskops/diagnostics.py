@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import importlib.util
 from dataclasses import dataclass
 
 from maskops import registry, state
-from maskops.arrays import is_dispatched_tensor, library_named
+from maskops.arrays import is_dispatched_tensor, is_installed, library_named
 from maskops.backend import OPERATIONS, Operation, Tile
 from maskops.layout import HOST, Array, Device, Layout, Library
 from maskops.plans import Plan, resolve
@@ -103,7 +102,7 @@ def devices() -> dict[Device, Library]:
     """The host and the current GPU, each with a library that can make arrays there."""
     found: dict[Device, Library] = {HOST: library_named("numpy")}
     for name in ("cupy", "torch"):
-        if importlib.util.find_spec(name):
+        if is_installed(name):
             try:
                 library = library_named(name)
             except Exception as error:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from maskops.arrays import LIBRARY_BY_TYPE, TENSOR_TYPES, is_dispatched_tensor
+from maskops.arrays import LIBRARY_BY_TYPE, is_dispatched_tensor
 from maskops.layout import Array
 from maskops.plans import BACKEND_KEY, TABLE_KEY, environment, resolve
 from maskops.rows import IndexArgument
@@ -53,20 +53,14 @@ def apply_token_bitmask_inplace(
         TypeError, ValueError, IndexError: Bad input; nothing has been written.
         BackendError: The named backend cannot run this call.
     """
-    if needs_torch_op(logits):
-        from maskops import torch_ops
-
-        torch_ops.mask(
-            logits, bitmask, vocab_size, indices, bitmask_indices, vocab_offset, non_blocking,
-            masked_count, backend,
-        )  # fmt: skip
-        return
     signature: tuple[object, ...] | None = None
-    repeat = None
+    torch = sys.modules.get("torch")
     if (
-        indices is None
+        torch is not None
+        and not torch.compiler.is_dynamo_compiling()
+        and type(logits) is type(bitmask) is torch.Tensor
+        and indices is None
         and bitmask_indices is None
-        and type(logits) is type(bitmask) in TENSOR_TYPES
     ):
         try:
             signature = (
@@ -77,15 +71,22 @@ def apply_token_bitmask_inplace(
             if vocab_size is not None or masked_count is not None or vocab_offset is not _NO_OFFSET:
                 numbers = vocab_size, vocab_offset, masked_count
                 signature += (*numbers, *map(type, numbers))  # 1.0 and True hash like 1.
-            repeat = repeats.get(signature)
-        except (RuntimeError, TypeError):  # Sparse tensors and the like, for `resolve` to name.
-            signature = None
-    if repeat is not None:
-        launch, selection, mark_written = repeat
-        launch(logits, bitmask, selection)
-        mark_written((logits,))
-        return
+            launch, selection, mark_written = repeats[signature]
+        except (KeyError, RuntimeError, TypeError):
+            pass  # A new call, or a bad one that `resolve` will name.
+        else:
+            launch(logits, bitmask, selection)
+            mark_written((logits,))
+            return
 
+    if needs_torch_op(logits):
+        from maskops import torch_ops
+
+        torch_ops.mask(
+            logits, bitmask, vocab_size, indices, bitmask_indices, vocab_offset, non_blocking,
+            masked_count, backend,
+        )  # fmt: skip
+        return
     plan, selection = resolve(
         "mask", logits, bitmask, vocab_size, indices, bitmask_indices, vocab_offset, non_blocking,
         masked_count, backend,

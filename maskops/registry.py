@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import importlib
-import importlib.util
 from collections.abc import Callable, Iterator
 from functools import cache, cached_property
 
 from maskops import state
+from maskops.arrays import is_installed
 from maskops.backend import Backend
 
 ENTRY_POINT_GROUP = "maskops.backends"
@@ -29,7 +29,7 @@ class Entry:
 
     @cached_property
     def missing(self) -> list[str]:
-        return [module for module in self._needs if importlib.util.find_spec(module) is None]
+        return [module for module in self._needs if not is_installed(module)]
 
     @property
     def install_command(self) -> str | None:

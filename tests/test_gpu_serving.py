@@ -31,16 +31,16 @@ def keep_busy(seconds):
 @pytest.mark.parametrize("pinned", [False, True])
 def test_host_buffers_may_be_overwritten_at_once(backend, pinned):
     steps = 2000
-    logits, masks = zeros(steps, 2, 1024), random_bitmask(2 * steps, 1024).view(steps, 2, 32)
-    buffer, rows = maskops.allocate_token_bitmask(2, 1024, pin_memory=pinned), torch.tensor([0, 1])
+    logits, masks = zeros(steps, 3, 1024), random_bitmask(3 * steps, 1024).view(steps, 3, 32)
+    buffer, rows = maskops.allocate_token_bitmask(3, 1024, pin_memory=pinned), torch.arange(3)
     rows = rows.pin_memory() if pinned else rows
     for step in range(steps):
         if step % 100 == 0:
             keep_busy(0.02)
-        buffer[:], rows[:] = masks[step], torch.tensor([0, 1])
+        buffer[:], rows[:] = masks[step], torch.arange(3)
         apply(logits[step], buffer, indices=rows if step % 2 else None, backend=backend)
         buffer[:], rows[:] = 0, 0
-    assert torch.equal(logits, masked(zeros(steps, 2, 1024), masks))
+    assert torch.equal(logits, masked(zeros(steps, 3, 1024), masks))
 
 
 @every_backend
@@ -58,6 +58,17 @@ def test_a_pinned_bitmask_may_be_dropped_at_once(backend):
             backend=backend,
         )
     assert torch.equal(logits, masked(zeros(steps, 1, 1024), masks))
+
+
+@driver_backends
+def test_a_very_long_index_list_neither_waits_nor_goes_stale(backend):
+    logits, bitmask, rows = zeros(20_000, 32), random_bitmask(20_000, 32).cuda(), range(20_000)
+    apply(logits.clone(), bitmask, indices=rows, backend=backend)
+    busy = keep_busy(0.5)
+    for half in (rows[::2], rows[1::2]):
+        apply(logits, bitmask, indices=half, backend=backend)
+    assert not busy.query()
+    assert torch.equal(logits, masked(zeros(20_000, 32), bitmask))
 
 
 @driver_backends
@@ -120,7 +131,7 @@ def test_no_call_waits_for_the_stream(backend):
         for mask, options in [
             (on_gpu, {}),
             (on_gpu, {"indices": rows, "bitmask_indices": rows}),
-            (bitmask, {"indices": [1, 5]}),
+            (bitmask, {"indices": [1, 5, 6]}),
             (pinned, {}),
             (pinned, {"non_blocking": True}),
         ]

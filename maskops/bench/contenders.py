@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import importlib
-import importlib.util
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import maskops
+from maskops.arrays import is_installed
 from maskops.bench.inputs import Step
 from maskops.bench.workloads import Workload
 from maskops.diagnostics import backend_problems
@@ -50,12 +50,12 @@ def _bind_ours(backend: str, workload: Workload, step: Step) -> Call:
 def peers(library: Library, device: Device) -> list[Contender]:
     found = []
     has_torch = library.name == "torch"
-    if has_torch and importlib.util.find_spec("xgrammar"):
+    if has_torch and is_installed("xgrammar"):
         for backend in ("cpu",) if device == HOST else ("triton", "cuda"):
             found.append(_peer(f"xgrammar-{backend}", "xgrammar", backend=backend))
         found.append(_peer(COMPILE_BASELINE, "xgrammar", backend="torch_compile"))
     for name, package in (("llguidance", "llguidance"), ("outlines", "outlines_core.kernels")):
-        if importlib.util.find_spec(package.partition(".")[0]):
+        if is_installed(package.partition(".")[0]):
             kinds = ["torch"] * has_torch + ["numpy"] * (device == HOST)
             found += [_peer(f"{name}-{kind}", f"{package}.{kind}") for kind in kinds]
     return found

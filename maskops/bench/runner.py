@@ -7,6 +7,7 @@ import platform
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from statistics import median
 
 from tqdm import tqdm
 
@@ -17,6 +18,7 @@ from maskops.bench.timing import measure, memory_floor
 from maskops.bench.workloads import Recording, Workload
 from maskops.layout import HOST, Device, Library
 
+_TURNS = 5
 _PACKAGES = (
     "numpy", "torch", "triton", "cupy-cuda13x", "cupy-cuda12x", "numba", "numba-cuda",
     "xgrammar", "llguidance", "outlines-core",
@@ -83,6 +85,7 @@ def run(
     unusable: dict[str, str] = {}
     for workload in tqdm(list(workloads), desc="bench", unit="cell", leave=False, disable=None):
         inputs, row = Inputs(workload, recording, library, device), Row(workload)
+        checked: dict[Contender, list[Call]] = {}
         for contender in contenders:
             if contender.name in unusable:
                 continue
@@ -96,8 +99,14 @@ def run(
                     unusable[contender.name] = reason  # Such as a build that fails each time.
                 continue
             if calls:
-                times = row.peers if contender.is_peer else row.ours
-                times[contender.name] = measure(inputs, calls, seconds)
+                checked[contender] = calls
+        # Taking turns spreads a machine's slow spells over all the contenders.
+        turns = [
+            [measure(inputs, calls, seconds / _TURNS) for calls in checked.values()]
+            for _ in range(_TURNS)
+        ]
+        for contender, times in zip(checked, zip(*turns, strict=True), strict=True):
+            (row.peers if contender.is_peer else row.ours)[contender.name] = median(times)
         if device != HOST and workload.suite in ("classic", "ragged", "subset"):
             row.floor = memory_floor(inputs)
         rows.append(row)

@@ -22,7 +22,7 @@ from maskops.spec import describe
 from maskops.table import MASKED_COUNTS, MEASURED_VOCAB, UNKNOWN, Cell, Rank, Section
 from maskops.tables_in_use import hardware_name
 
-GPU_BATCHES = (1, 8, 16, 32, 64, 128, 512, 4096)
+GPU_BATCHES = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 4096)
 CPU_BATCHES = (1, 8, 64)
 
 _NOISE = 1.02
@@ -83,9 +83,14 @@ def _ranking(weighted: list[tuple[int, Times]]) -> tuple[Rank, ...]:
     """Each backend with its best tile, and its time on the first workload."""
     shown = weighted[0][1]
 
+    slack = min(shown.values()) / 10  # A workload that is far quicker anyway counts for less.
+
     def slowdown(key: tuple[str, Tile]) -> float:
         """A cubic mean, so that one bad workload outweighs small gains on the others."""
-        cubes = (w * (times.get(key, math.inf) / min(times.values())) ** 3 for w, times in weighted)
+        cubes = (
+            weight * ((times.get(key, math.inf) + slack) / (min(times.values()) + slack)) ** 3
+            for weight, times in weighted
+        )
         return sum(cubes) ** (1 / 3)
 
     names = list(dict.fromkeys(name for name, _ in shown))

@@ -46,6 +46,11 @@ KNOWN_TRAPS = {
     "repeated indices": Case(options={"indices": [2, 0, 2, 2]}),
     "a larger bitmask": Case(bitmask_shape=(8, 11), options={"indices": [1, 2]}),
     "compact masks": Case(bitmask_shape=(2, 11), options={"bitmask_indices": [1, -1, 1]}),
+    "two rows listed backwards": Case(
+        width=320,
+        options={"indices": [2, 0], "bitmask_indices": [1, 2]},
+        on_host=frozenset({"indices", "bitmask_indices"}),
+    ),
     "no row has a mask": Case(options={"bitmask_indices": [-1, -1, -1]}),
 }
 
