@@ -86,12 +86,12 @@ def _ranking(weighted: list[tuple[int, Times]]) -> tuple[Rank, ...]:
     slack = min(shown.values()) / 10  # A workload that is far quicker anyway counts for less.
 
     def slowdown(key: tuple[str, Tile]) -> float:
-        """A cubic mean, so that one bad workload outweighs small gains on the others."""
-        cubes = (
-            weight * ((times.get(key, math.inf) + slack) / (min(times.values()) + slack)) ** 3
+        """A high power, so that one bad workload outweighs small gains on all the others."""
+        powers = (
+            weight * ((times.get(key, math.inf) + slack) / (min(times.values()) + slack)) ** 6
             for weight, times in weighted
         )
-        return sum(cubes) ** (1 / 3)
+        return sum(powers) ** (1 / 6)
 
     names = list(dict.fromkeys(name for name, _ in shown))
     best = [min((key for key in shown if key[0] == name), key=slowdown) for name in names]
