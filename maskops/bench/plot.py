@@ -52,7 +52,7 @@ def save_plot(report: Report, path: Path) -> None:
     figure.legend(
         *panels[0][0].get_legend_handles_labels(),
         loc="outside lower center",
-        ncols=6,
+        ncols=4,
         frameon=False,
     )
     figure.savefig(path, dpi=110)
