@@ -59,6 +59,7 @@ def apply_token_bitmask_inplace(
         torch is not None
         and not torch.compiler.is_dynamo_compiling()
         and type(logits) is type(bitmask) is torch.Tensor
+        and torch.autograd.forward_ad._current_level < 0
         and indices is None
         and bitmask_indices is None
     ):

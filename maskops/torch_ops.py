@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from maskops.choosing import masked_sample
@@ -62,6 +63,8 @@ def mask_recording_gradients(logits: Array, mask: Callable[[Array], None]) -> No
 
 
 def mask(logits: Array, bitmask: Array, *options: Any) -> None:
+    if isinstance(logits, np.ndarray):  # dynamo traces NumPy code too.
+        logits = torch.from_numpy(logits)
     if logits.requires_grad and torch.is_grad_enabled():
         mask_recording_gradients(logits, lambda marks: mask(marks, bitmask, *options))
     elif is_dtensor(logits):
@@ -76,6 +79,8 @@ def mask(logits: Array, bitmask: Array, *options: Any) -> None:
 
 
 def choose(logits: Array, bitmask: Array, temperature: Any, seed: Any, *options: Any) -> Array:
+    if isinstance(logits, np.ndarray):
+        return choose(torch.from_numpy(logits), bitmask, temperature, seed, *options).numpy()
     if is_dtensor(logits):
         # A row's best token may lie on any rank.
         logits, bitmask = (x.full_tensor() if is_dtensor(x) else x for x in (logits, bitmask))
@@ -103,5 +108,7 @@ def _with_tensor_indices(options: Options) -> Options:
 def _index_tensor(index: IndexArgument) -> Array:
     if isinstance(index, (list, tuple, range)):
         # Bools and floats keep their type, for the op to refuse.
-        return torch.tensor(list(index), dtype=None if len(index) else torch.int64, device="cpu")
+        has_bools = any([isinstance(entry, bool) for entry in index])
+        dtype = torch.bool if has_bools else None if len(index) else torch.int64
+        return torch.tensor(list(index), dtype=dtype, device="cpu")
     return index if index is None else torch.as_tensor(index)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support import DEVICES, masked, random_bitmask, run_python
+from torch.autograd import forward_ad
 
 import maskops
 from maskops import apply_token_bitmask_inplace as apply
@@ -32,6 +33,29 @@ def test_gradients_equal_those_of_masked_fill(device, compiled):
     gradients = [torch.autograd.grad(x.logsumexp(-1).sum(), weights)[0] for x in (ours, theirs)]
     torch.testing.assert_close(*gradients)
     assert not gradients[0][:, -1][theirs.isinf()].any()
+
+
+def test_forward_mode_gradients_are_masked_too(device):
+    bitmask, zeros = random_bitmask(1, 64), torch.zeros(1, 64, device=device)
+    apply(zeros.clone(), bitmask)
+    with forward_ad.dual_level():
+        logits = forward_ad.make_dual(zeros, zeros + 1)
+        apply(logits, bitmask)
+        assert torch.equal(forward_ad.unpack_dual(logits).tangent == 0, zeros.isinf())
+    assert zeros.isinf().any()
+
+
+def test_compiled_calls_refuse_bools_and_take_numpy_logits(device):
+    bitmask = random_bitmask(2, 64)
+    step = torch.compile(apply, fullgraph=True, backend="aot_eager")
+    with pytest.raises(TypeError, match="indices has dtype bool"):
+        step(torch.zeros(2, 64, device=device), bitmask, indices=[True, 0])
+    logits = torch.randn(2, 64)
+    expected = masked(logits, bitmask)
+    best = torch.compile(maskops.masked_argmax, backend="aot_eager")(logits.numpy(), bitmask)
+    step(logits.numpy(), bitmask)
+    assert torch.equal(logits, expected)
+    assert best.tolist() == expected.argmax(1).tolist()
 
 
 def test_only_torch_compile_takes_logits_that_record_gradients(device):
