@@ -1,6 +1,6 @@
 """The few CUDA driver calls that the NVIDIA backends share.
 
-They go through ctypes: that needs no package and no compiler, and nothing launches faster.
+They go through ctypes: that needs no package and no compiler, and adds little to a launch.
 """
 
 from __future__ import annotations

@@ -46,6 +46,7 @@ class Plan:
     samples_bitmask: bool
     """A sample of the bitmask has to pick the plan that runs."""
     is_sampled: bool
+    """A sample picked this plan, so the same shapes may get another next time."""
 
 
 def resolve(

@@ -58,8 +58,8 @@ def tune(
         choosing = [
             (3, times(dtype, batch, None, "argmax")),
             (1, times(dtype, batch, None, "sample")),
+            (1, times(dtype, batch, MASKED_COUNTS["half"], "argmax")),
         ]
-        choosing.append((1, times(dtype, batch, MASKED_COUNTS["half"], "argmax")))
         cells.append(cell("choose", masked=UNKNOWN, ranking=_ranking(choosing)))
     return Section(device.kind, hardware_name(library, device), versions(), tuple(cells))
 
@@ -82,7 +82,6 @@ def _measure_all(inputs: Inputs, seconds: float) -> Iterator[tuple[tuple[str, Ti
 def _ranking(weighted: list[tuple[int, Times]]) -> tuple[Rank, ...]:
     """Each backend with its best tile, and its time on the first workload."""
     shown = weighted[0][1]
-
     slack = min(shown.values()) / 10  # A workload that is far quicker anyway counts for less.
 
     def slowdown(key: tuple[str, Tile]) -> float:
