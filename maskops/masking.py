@@ -13,13 +13,18 @@ from maskops.state import remember, repeats
 _NO_OFFSET = 0
 
 
+def _is_traced() -> bool:
+    return False
+
+
+# dynamo traces the replacement instead. Asking torch would mean finding it in sys.modules, which
+# dynamo walks, and fails on if an import changes it meanwhile.
+_is_traced._torchdynamo_inline = lambda: True  # type: ignore[attr-defined]
+
+
 def needs_torch_op(logits: Array) -> bool:
     """True under torch.compile, and for tensors that only torch's dispatcher can look into."""
-    torch = sys.modules.get("torch")
-    return torch is not None and (
-        torch.compiler.is_dynamo_compiling()
-        or (type(logits) not in LIBRARY_BY_TYPE and is_dispatched_tensor(logits))
-    )
+    return _is_traced() or (type(logits) not in LIBRARY_BY_TYPE and is_dispatched_tensor(logits))
 
 
 def apply_token_bitmask_inplace(
@@ -54,10 +59,9 @@ def apply_token_bitmask_inplace(
         BackendError: The named backend cannot run this call.
     """
     signature: tuple[object, ...] | None = None
-    torch = sys.modules.get("torch")
+    torch = None if _is_traced() else sys.modules.get("torch")
     if (
         torch is not None
-        and not torch.compiler.is_dynamo_compiling()
         and type(logits) is type(bitmask) is torch.Tensor
         and torch.autograd.forward_ad._current_level < 0
         and indices is None

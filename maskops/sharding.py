@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,8 +15,8 @@ Options: TypeAlias = tuple[Any, ...]
 
 
 def is_dtensor(array: Array) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(array, module.DTensor)
+    """By its attributes, as the class is slow to import and tracing must avoid sys.modules."""
+    return hasattr(type(array), "placements") and hasattr(type(array), "device_mesh")
 
 
 def local_call(logits: Array, bitmask: Array, options: Options) -> tuple[Array, Array, Options]:

@@ -125,6 +125,25 @@ def test_the_first_call_of_a_process_may_be_a_compiled_one(device):
     assert run_python(code) == "8"
 
 
+def test_tracing_never_looks_into_sys_modules(device):
+    """dynamo walks any dictionary that traced code touches, and fails if an import changes it."""
+    code = f"""
+        import sys, torch, maskops
+        from torch._dynamo.variables.builder import VariableBuilder
+        seen, wrap = [], VariableBuilder.__call__
+        VariableBuilder.__call__ = lambda self, value: seen.append(value) or wrap(self, value)
+
+        @torch.compile(fullgraph=True, backend="eager")
+        def step(logits, bitmask):
+            maskops.apply_token_bitmask_inplace(logits, bitmask)
+            return maskops.masked_argmax(logits, bitmask)
+
+        print(int(step(torch.zeros(8, device="{device}"), torch.tensor([4]).int())))
+        print(len(seen) > 0, any(value is sys.modules for value in seen))
+    """
+    assert run_python(code).split() == ["2", "True", "False"]
+
+
 def test_opcheck(device):
     import maskops.torch_ops  # noqa: F401
 
