@@ -10,20 +10,17 @@ from collections.abc import Sequence
 from ctypes import c_void_p, memmove
 from dataclasses import replace
 
-import numpy as np
-
-from maskops.arrays import numpy_rows
 from maskops.backends import cuda_driver as driver
+from maskops.backends.host_copy import HostCopier
 from maskops.backends.operands import (
     NO_INDEX,
     IndexOperands,
-    Operands,
     Run,
     device_index_operands,
     layout_operands,
 )
 from maskops.backends.pinned_pool import Slot, pool_of
-from maskops.bitmask import word_count
+from maskops.backends.row_grid import RowGrid, row_grid
 from maskops.layout import HOST, Array
 from maskops.rows import DeviceIndex, Index, Selection
 from maskops.spec import Spec, refuse_capture
@@ -43,7 +40,10 @@ class StagedFeed:
 
     def __init__(self, spec: Spec, reads_every_row: bool) -> None:
         device, bitmask = spec.logits.device, spec.bitmask
-        self._spec, self._reads_every_row = spec, reads_every_row
+        self._spec = spec
+        self._fits_grids = HOST in (spec.indices, spec.bitmask_indices) and not reads_every_row
+        # Planning has already refused to capture a list.
+        self._may_be_captured = HOST not in (spec.indices, spec.bitmask_indices)
         self._gpu, self._pool = driver.gpu(device.ordinal), pool_of(device.ordinal)
         self._current_stream = spec.logits.library.stream_getter(device)
         self._layout = layout_operands(spec)
@@ -54,27 +54,30 @@ class StagedFeed:
         self._is_on_host = bitmask.device == HOST
         self._is_readable = bitmask.column_stride == 4 and bitmask.row_stride % 4 == 0
         self._without_indices = NO_INDEX + NO_INDEX + self._layout
-        tokens = spec.vocab_offset + spec.columns
-        self._used_words = range(bitmask.width)[spec.vocab_offset // 32 : word_count(tokens)]
+        self._copier = HostCopier(spec)
 
     def __call__(self, run: Run, logits: Array, bitmask: Array, selection: Selection) -> None:
         spec, stream = self._spec, self._current_stream()
         logits_address = spec.logits.library.address(logits)
-        address = spec.bitmask.library.address(bitmask)
-        if not self._is_on_host:
-            self._run_staged(run, stream, logits_address, address, None, selection)
-        elif not (spec.non_blocking and (pinned := self._pinned(address))):
-            refuse_capture(spec)
-            self._run_staged(run, stream, logits_address, address, bitmask, selection)
+        address = readable = spec.bitmask.library.address(bitmask)
+        grid = row_grid(selection) if self._fits_grids else None
+        if self._is_on_host and not (spec.non_blocking and (readable := self._pinned(address))):
+            if self._may_be_captured:
+                refuse_capture(spec)
+            self._run_staged(run, stream, logits_address, address, bitmask, selection, grid)
+            return
+        if grid:
+            run(stream, grid.operands(logits_address, readable, self._layout))
+        elif spec.indices or spec.bitmask_indices:
+            self._run_staged(run, stream, logits_address, readable, None, selection, None)
         else:
-            if spec.indices or spec.bitmask_indices:
-                self._run_staged(run, stream, logits_address, pinned, None, selection)
-            else:
-                run(stream, (logits_address, pinned, *selection[:3], *self._without_indices))
-            if spec.logits.library.is_capturing(spec.logits.device):
-                _captured_bitmasks[address] = bitmask
-            else:
-                self._pool.hold(bitmask, address, stream)
+            run(stream, (logits_address, readable, *selection[:3], *self._without_indices))
+        if not self._is_on_host:
+            return
+        if self._may_be_captured and spec.logits.library.is_capturing(spec.logits.device):
+            _captured_bitmasks[address] = bitmask
+        else:
+            self._pool.hold(bitmask, address, stream)
 
     def _pinned(self, address: int) -> int:
         """Where a kernel can read this host bitmask in place, or 0."""
@@ -82,12 +85,12 @@ class StagedFeed:
 
     def _run_staged(
         self, run: Run, stream: int, logits: int, address: int, to_take: Array | None,
-        selection: Selection,
+        selection: Selection, grid: RowGrid | None,
     ) -> None:  # fmt: skip
         """Takes the index lists and, if given, the host bitmask at `address`, before returning."""
         if not self._gpu.is_current():
             with self._gpu.made_current():
-                self._run_staged(run, stream, logits, address, to_take, selection)
+                self._run_staged(run, stream, logits, address, to_take, selection, grid)
             return
         handle, layout, waits = c_void_p(stream), self._layout, False
         slots: list[Slot] = []
@@ -98,14 +101,18 @@ class StagedFeed:
                 if is_idle and (pinned := self._pinned(address)):
                     address, waits = pinned, True
                 else:
-                    layout = self._staged_layout
-                    used, selection = _compacted(selection)
+                    layout, copier = self._staged_layout, self._copier
+                    by_torch = copier.suits_torch(selection)
+                    grid = None if by_torch else grid  # torch cannot leave gaps in its copy.
+                    rows, places, selection, grid = _compacted(selection, grid)
                     slots.append(self._pool.take(selection.bitmask_rows * self._row_bytes))
-                    idle_stream = handle if is_idle else None
-                    address = self._copy(to_take, address, used, slots[0], idle_stream)
-            is_listed = selection.rows is not None and selection.is_checked
-            if is_listed and selection.entries <= 2 and not self._reads_every_row:
-                run(stream, _as_strided_rows(logits, address, selection, layout))
+                    if by_torch:
+                        address = copier.copy_with_torch(to_take, rows, slots[0])
+                    else:
+                        idle_stream = handle if is_idle else None
+                        address = copier.copy(to_take, address, rows, places, slots[0], idle_stream)
+            if grid:
+                run(stream, grid.operands(logits, address, layout))
             else:
                 indices = self._indices(selection, handle, slots)
                 run(stream, (logits, address, *selection[:3], *indices, *layout))
@@ -114,30 +121,6 @@ class StagedFeed:
                 self._pool.release(slot, handle)
         if waits:  # The stream was idle, so this waits for our own kernel alone.
             driver.call("cuStreamSynchronize", handle)
-
-    def _copy(
-        self, bitmask: Array, address: int, rows: Sequence[int], slot: Slot,
-        idle_stream: c_void_p | None,
-    ) -> int:  # fmt: skip
-        """Copies the used words of these rows into the slot, and gives its address on the GPU."""
-        source, row_bytes, used = self._spec.bitmask, self._row_bytes, self._used_words
-        start, size = 4 * used.start, 4 * len(used)
-        if source.column_stride != 4:
-            staged = np.ndarray((len(rows), source.width), np.uint32, slot.pinned_bytes)
-            columns = slice(used.start, used.stop)
-            staged[:, columns] = numpy_rows(bitmask)[rows, columns]
-        elif isinstance(rows, range) and source.row_stride == row_bytes < 2 * size:
-            # The driver overlaps its own copy with the transfer. A misaligned bitmask may be
-            # pinned, and that it would read later.
-            if idle_stream is not None and address % 4 == 0:
-                slot.upload(address, len(rows) * row_bytes, idle_stream)
-                return slot.device
-            memmove(slot.pinned, address, len(rows) * row_bytes)
-        else:
-            target, address, stride = slot.pinned + start, address + start, source.row_stride
-            for place, row in enumerate(rows):
-                memmove(target + place * row_bytes, address + row * stride, size)
-        return slot.pinned_on_gpu
 
     def _indices(
         self, selection: Selection, stream: c_void_p, slots: list[Slot]
@@ -162,31 +145,23 @@ class StagedFeed:
         return _index_operands(rows, address) + _index_operands(mask_rows, address + second)
 
 
-def _compacted(selection: Selection) -> tuple[Sequence[int], Selection]:
-    """The bitmask rows in use, and the selection over a bitmask that holds just those."""
+def _compacted(
+    selection: Selection, grid: RowGrid | None
+) -> tuple[Sequence[int], Sequence[int], Selection, RowGrid | None]:
+    """The bitmask rows in use, their places in a copy, and the same call on that copy."""
     entries, logits_rows, bitmask_rows, rows, mask_rows = selection
     if rows is None or not selection.is_checked:
-        return range(bitmask_rows), selection
-    used, places = selection.pairs()[1], list(range(entries))
+        return range(bitmask_rows), range(bitmask_rows), selection, None
+    used = selection.pairs()[1]
+    if grid:
+        selection = Selection(entries, logits_rows, grid.size, rows, grid.places)
+        return used, grid.places, selection, grid._replace(mask_first=0, mask_step=1)
+    places = list(range(entries))
     if mask_rows is not None:
         place_of: dict[int, int] = {}
         places = [place_of.setdefault(row, len(place_of)) for row in used]
         used = list(place_of)
-    return used, Selection(entries, logits_rows, len(used), rows, places)
-
-
-def _as_strided_rows(
-    logits: int, bitmask: int, selection: Selection, layout: tuple[int, ...]
-) -> Operands:
-    """Any two rows are evenly spaced, so they need no index list and no upload."""
-    row_stride, column_stride, columns, mask_row_stride, *rest = layout
-    (rows, mask_rows), entries = selection.pairs(), selection.entries
-    return (
-        logits + rows[0] * row_stride, bitmask + mask_rows[0] * mask_row_stride,
-        entries, entries, entries, *NO_INDEX, *NO_INDEX,
-        (rows[-1] - rows[0]) * row_stride, column_stride, columns,
-        (mask_rows[-1] - mask_rows[0]) * mask_row_stride, *rest,
-    )  # fmt: skip
+    return used, range(len(used)), Selection(entries, logits_rows, len(used), rows, places), None
 
 
 def _index_operands(index: Index, staged_address: int) -> IndexOperands:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 from abc import abstractmethod
 from collections.abc import Callable
+from enum import IntEnum
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
@@ -46,20 +47,16 @@ class MaskTile(NamedTuple):
 
 
 CAREFUL_TILE = MaskTile(4, 16, 1, 0)
-MASK_TILES = (
-    MaskTile(4, 32, 2, 1),
-    CAREFUL_TILE,
-    MaskTile(4, 32, 1, 0),
-    MaskTile(4, 16, 1, 1),
-    MaskTile(4, 32, 1, 1),
-    MaskTile(8, 32, 1, 1),
-    MaskTile(2, 32, 4, 1),
-    MaskTile(4, 32, 4, 1),
-    MaskTile(4, 16, 4, 1),
-    MaskTile(4, 16, 8, 1),
-    MaskTile(2, 32, 8, 1),
-    MaskTile(2, 16, 16, 1),
-)
+
+
+class Form(IntEnum):
+    """How much a kernel may assume. On an open mask, its first few instructions are the limit."""
+
+    ANY = 0
+    REGULAR = 1
+    """Dense rows that start on a 32-byte sector and have regular words: no shifts or loose ends."""
+    PLAIN = 2
+    """Regular, with no indices and with the bitmask in the GPU's memory."""
 
 
 def fold_rows(rows: int) -> tuple[int, int]:
@@ -71,8 +68,12 @@ def fold_rows(rows: int) -> tuple[int, int]:
 
 
 def has_regular_words(spec: Spec) -> bool:
-    """Whether the governed columns are whole bitmask words, which lie side by side."""
-    return (spec.columns | spec.vocab_offset) % 32 == 0 and spec.bitmask.column_stride == 4
+    """Whether the governed columns are whole bitmask words, side by side, that an int32 counts."""
+    return (
+        (spec.columns | spec.vocab_offset) % 32 == 0
+        and spec.bitmask.column_stride == 4
+        and max(spec.vocab_offset + spec.columns, spec.bitmask.width) < 2**30
+    )
 
 
 def feed_for(spec: Spec, reads_every_row: bool = False) -> Feed:
@@ -88,15 +89,14 @@ def feed_for(spec: Spec, reads_every_row: bool = False) -> Feed:
 class GpuBackend(Backend):
     """A subclass supplies the masking kernel; this class supplies the way to it."""
 
-    mask_tiles: tuple[MaskTile, ...] = MASK_TILES
+    mask_tiles: tuple[MaskTile, ...]
     device_kinds: tuple[str, ...] = ("cuda",)
     emulator: str | None = None
     """The setting under which the compiler runs kernels on the host, if it is on."""
 
     @abstractmethod
-    def mask_kernel(self, device: Device, itemsize: int, tile: MaskTile, regular: bool) -> Kernel:
-        """Cached. A `regular` kernel is only given dense rows that start on a 32-byte sector and
-        have regular words, so it leaves out the work for shifts and loose ends."""
+    def mask_kernel(self, device: Device, itemsize: int, tile: MaskTile, form: Form) -> Kernel:
+        """Cached."""
 
     def unsupported(self, spec: Spec) -> list[str]:
         device = spec.logits.device
@@ -113,16 +113,22 @@ class GpuBackend(Backend):
         is_dense = layout.column_stride == itemsize
         shape = MaskTile(*tile) if is_dense and not spec.rows_may_collide else CAREFUL_TILE
         regular = is_dense and layout.row_stride % _SECTOR_BYTES == 0 and has_regular_words(spec)
-        usual = self.mask_kernel(layout.device, itemsize, shape, regular)
-        irregular = partial(self.mask_kernel, layout.device, itemsize, shape, False)
-        blocks = -(-(spec.columns + LINE_BYTES // itemsize - 1) // (32 * shape.words))
+        needs_feed = spec.host_inputs or spec.indices or spec.bitmask_indices
+        form = Form.ANY if not regular else Form.REGULAR if needs_feed else Form.PLAIN
+        usual = self.mask_kernel(layout.device, itemsize, shape, form)
+        most_blocks = -(-(spec.columns + LINE_BYTES // itemsize - 1) // (32 * shape.words))
+        blocks = -(-spec.columns // (32 * shape.words)) if regular else most_blocks
         fill = spec.fill.to_bytes(itemsize, "little") * (8 // itemsize)
 
+        def misaligned(stream: int, _: int, rows: int, arguments: bytes) -> None:
+            kernel = self.mask_kernel(layout.device, itemsize, shape, Form.ANY)
+            kernel(stream, most_blocks, rows, arguments)
+
         def run(stream: int, operands: Operands) -> None:
-            kernel = irregular() if operands[0] % _SECTOR_BYTES else usual
+            kernel = misaligned if operands[0] % _SECTOR_BYTES else usual
             kernel(stream, blocks, operands[2], _pack_operands(*operands) + fill)
 
-        if spec.host_inputs or spec.indices or spec.bitmask_indices:
+        if needs_feed:
             return partial(feed_for(spec), run)
 
         logits_address, bitmask_address = layout.library.address, spec.bitmask.library.address
@@ -133,7 +139,7 @@ class GpuBackend(Backend):
         def mask_every_row(logits: Array, bitmask: Array, selection: Selection) -> None:
             """The commonest call, with no feed in between."""
             address, rows = logits_address(logits), selection.entries
-            kernel = irregular() if address % _SECTOR_BYTES else usual
+            kernel = misaligned if address % _SECTOR_BYTES else usual
             arrays = pack_arrays(address, bitmask_address(bitmask), rows, rows, rows)
             kernel(current_stream(), blocks, rows, arrays + rest)
 

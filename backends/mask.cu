@@ -1,4 +1,4 @@
-// The cuda-cupy kernel. Needs no header. Compiled with ITEMSIZE, REGULAR and the fields of a
+// The cuda-cupy kernel. Needs no header. Compiled with ITEMSIZE, FORM and the fields of a
 // MaskTile defined; gpu_backend.py says what they mean. Strides are in bytes.
 //
 // Each warp takes a run of bitmask words, one per lane and register, and leaves at once if they
@@ -16,6 +16,9 @@ typedef u32 Logit;
 typedef unsigned long long Logit;
 #endif
 
+#define REGULAR (FORM >= 1)
+#define PLAIN (FORM == 2)
+
 constexpr u32 ALL = ~0u;
 constexpr int LINE_BYTES = 128;
 constexpr int PACK = 16 / ITEMSIZE;  // logits in a pack
@@ -24,6 +27,7 @@ constexpr int STEP_PACKS = STEP_WORDS / PACK;  // for each lane
 constexpr int RUN_WORDS = STEP_WORDS * STEPS;
 constexpr int RUN_LOGITS = 32 * RUN_WORDS;
 constexpr int LANE_WORDS = (RUN_WORDS + 31) / 32;
+constexpr int ROWS_AHEAD = 3 * RUN_WORDS;  // Further than the resident warps reach.
 
 __device__ i64 read_index(const char* array, i64 stride, i64 itemsize, i64 entry) {
   const char* address = array + entry * stride;
@@ -50,43 +54,57 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) mask_logits(
     const char* mask_rows, i64 mask_rows_stride, i64 mask_rows_itemsize,
     i64 row_stride, i64 column_stride, i64 columns,
     i64 mask_row_stride, i64 word_stride, i64 words, i64 vocab_offset, i64 fill) {
-  const i64 entry = (i64)blockIdx.z * gridDim.y + blockIdx.y;
-  if (entry >= entries) return;
-  i64 row = entry, mask_row = entry;
-  if (rows || mask_rows) {
+  const u32 entry = blockIdx.z * gridDim.y + blockIdx.y;
+  if (entry >= (u32)entries) return;
+  i64 row = entry;
+  const char* mask = bitmask + entry * mask_row_stride;
+  if (!PLAIN && (rows || mask_rows || rows_stride)) {
     if (rows) row = read_index(rows, rows_stride, rows_itemsize, entry);
-    mask_row = mask_rows ? read_index(mask_rows, mask_rows_stride, mask_rows_itemsize, entry) : row;
+    else if (rows_stride >> (entry & 63) & 1) return;
+    const i64 mask_row =
+        mask_rows ? read_index(mask_rows, mask_rows_stride, mask_rows_itemsize, entry) : row;
     if (row < 0 || row >= logits_rows || mask_row < 0 || mask_row >= bitmask_rows) return;
+    mask = bitmask + mask_row * mask_row_stride;
   }
 
   const int lane = threadIdx.x % 32;
+  const u32 run_number = blockIdx.x * WARPS + threadIdx.x / 32;
   const bool is_dense = BLENDS || REGULAR || column_stride == ITEMSIZE;
   const i64 stride = BLENDS || REGULAR ? ITEMSIZE : column_stride;
   char* const row_start = logits + row * row_stride;
-  const int lead = is_dense && !REGULAR ? (int)((i64)row_start & (LINE_BYTES - 1)) / ITEMSIZE : 0;
-  const i64 column = (i64)(blockIdx.x * WARPS + threadIdx.x / 32) * RUN_LOGITS - lead;
-  if (column >= columns) return;
-  char* const run = row_start + column * stride;
+  u32 forbidden[LANE_WORDS];  // Tokens past the bitmask's end are forbidden too.
 
-  const i64 first_word = (vocab_offset + column) >> 5;
-  const int shift = REGULAR ? 0 : (vocab_offset + column) & 31;
-  const i64 hop = REGULAR ? 4 : word_stride;
-  const char* const mask = bitmask + mask_row * mask_row_stride + (first_word + lane) * hop;
-  const int stop = clamp_to(columns - column, RUN_LOGITS);
-  const int words_start = REGULAR ? 0 : clamp_to(-first_word, RUN_WORDS + 1);
-  const int words_stop = clamp_to(words - first_word, RUN_WORDS + !REGULAR);
-  auto read = [&](int i) {  // Tokens past the bitmask's end are forbidden.
-    const bool exists = i + lane >= words_start && i + lane < words_stop;
-    return exists ? __ldg((const u32*)(mask + i * hop)) : 0;
-  };
-  u32 forbidden[LANE_WORDS];
+#if REGULAR
+  char* const run = row_start + (i64)run_number * (RUN_LOGITS * ITEMSIZE);
+  const int first_word = (u32)vocab_offset / 32, own_word = run_number * RUN_WORDS + lane;
+  const int governed = (u32)columns / 32 - own_word;
+  const int readable = min(governed, (int)words - first_word - own_word);
+  const bool has_words = RUN_WORDS >= 32 || lane < RUN_WORDS;
+  mask += 4 * (i64)(u32)(first_word + own_word);
 #pragma unroll
   for (int i = 0; i < LANE_WORDS; ++i) {
-    forbidden[i] = ~__funnelshift_r(read(32 * i), shift ? read(32 * i + 1) : 0, shift);
-    if (REGULAR && 32 * i + lane >= stop / 32) forbidden[i] = 0;
+    forbidden[i] = has_words && 32 * i < governed ? ALL : 0;
+    if (has_words && 32 * i < readable) forbidden[i] = ~__ldg((const u32*)mask + 32 * i);
   }
+#else
+  const int lead = is_dense ? (int)((i64)row_start & (LINE_BYTES - 1)) / ITEMSIZE : 0;
+  const i64 column = (i64)run_number * RUN_LOGITS - lead;
+  if (column >= columns) return;
+  char* const run = row_start + column * stride;
+  const i64 first_word = (vocab_offset + column) >> 5;
+  const int shift = (vocab_offset + column) & 31, stop = clamp_to(columns - column, RUN_LOGITS);
+  const int words_start = clamp_to(-first_word, RUN_WORDS + 1);
+  const int words_stop = clamp_to(words - first_word, RUN_WORDS + 1);
+  mask += (first_word + lane) * word_stride;
+  auto read = [&](int i) {
+    const bool exists = i + lane >= words_start && i + lane < words_stop;
+    return exists ? __ldg((const u32*)(mask + i * word_stride)) : 0;
+  };
+#pragma unroll
+  for (int i = 0; i < LANE_WORDS; ++i)
+    forbidden[i] = ~__funnelshift_r(read(32 * i), shift ? read(32 * i + 1) : 0, shift);
 
-  if (!REGULAR && (column < 0 || stop < 32 * 32 * LANE_WORDS)) {
+  if (column < 0 || stop < 32 * 32 * LANE_WORDS) {
     const int start = clamp_to(-column, RUN_LOGITS);
 #pragma unroll
     for (int i = 0; i < LANE_WORDS; ++i) {
@@ -100,12 +118,20 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) mask_logits(
       forbidden[i] &= packed;
     }
   }
+#endif
 
-  if (STEPS > 1) {
-    u32 any = 0;
+  u32 any = 0;
 #pragma unroll
-    for (int i = 0; i < LANE_WORDS; ++i) any |= forbidden[i];
-    if (!__any_sync(ALL, any)) return;
+  for (int i = 0; i < LANE_WORDS; ++i) any |= forbidden[i];
+  if (!__any_sync(ALL, any)) {
+#if PLAIN
+    // If a later row is open too, its warps will do little but wait for these words.
+    if (entry + ROWS_AHEAD < (u32)entries && 8 * lane < RUN_WORDS && 7 * lane < readable) {
+      const char* const sector = mask + 28 * lane + ROWS_AHEAD * mask_row_stride;
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(sector));
+    }
+#endif
+    return;
   }
 
   const u32 low = fill, high = ITEMSIZE == 8 ? fill >> 32 : low;
@@ -116,7 +142,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) mask_logits(
 #pragma unroll
       for (int i = 1; i < LANE_WORDS; ++i) forbidden[i - 1] = forbidden[i];
     }
-    if (!(__ballot_sync(ALL, forbidden[0]) >> word % 32 & ALL >> (32 - STEP_WORDS))) continue;
+    if (STEPS > 1 && !(__ballot_sync(ALL, forbidden[0]) >> word % 32 & ALL >> (32 - STEP_WORDS)))
+      continue;
 
     char* const first_pack = run + (32 * word + lane * PACK) * stride;
     u32 bits[STEP_PACKS];

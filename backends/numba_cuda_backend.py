@@ -12,6 +12,7 @@ from maskops.backends import cuda_driver
 from maskops.backends.gpu_backend import (
     CAREFUL_TILE,
     MASK_PARAMETERS,
+    Form,
     GpuBackend,
     Kernel,
     MaskTile,
@@ -59,8 +60,8 @@ class NumbaCudaBackend(GpuBackend):
         MaskTile(4, 16, 8, 1),
     )
 
-    def mask_kernel(self, device: Device, itemsize: int, tile: MaskTile, regular: bool) -> Kernel:
-        return _mask_kernel(device, itemsize, tile, regular)
+    def mask_kernel(self, device: Device, itemsize: int, tile: MaskTile, form: Form) -> Kernel:
+        return _mask_kernel(device, itemsize, tile, form >= Form.REGULAR)
 
 
 BACKEND = NumbaCudaBackend()

@@ -57,7 +57,7 @@ def build(itemsize: int, tile: MaskTile, regular: bool) -> Callable[..., None]:
         forbidden = cuda.shared.array(block_words, uint32)
         thread = cuda.threadIdx.x & 1023  # Tells the compiler that 32 bits are enough.
         entry = cuda.blockIdx.z * cuda.gridDim.y + cuda.blockIdx.y
-        if entry >= entries:
+        if entry >= entries or (not rows and (rows_stride >> (entry & 63)) & 1):
             return
         row = read_index(rows, rows_stride, rows_itemsize, entry) if rows else entry
         mask_row = row

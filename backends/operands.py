@@ -12,7 +12,8 @@ from maskops.rows import DeviceIndex, Index, Selection
 from maskops.spec import Spec
 
 IndexOperands: TypeAlias = tuple[int, int, int]
-"""An index array's address, stride and item size; address 0 means that there is none."""
+"""An index array's address, stride and item size; address 0 means that there is none. With no
+array at all, a masking kernel skips each entry whose bit is set in the stride of `rows`."""
 
 NO_INDEX: IndexOperands = (0, 0, 0)
 

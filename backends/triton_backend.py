@@ -11,6 +11,8 @@ import triton.language as tl
 from maskops.backend import Chooser, Draw, Operation, Tile
 from maskops.backends import triton_choose, triton_launch, triton_mask
 from maskops.backends.gpu_backend import (
+    CAREFUL_TILE,
+    Form,
     GpuBackend,
     Kernel,
     MaskTile,
@@ -37,11 +39,24 @@ def _bits_type(itemsize: int) -> tl.dtype:
 class TritonBackend(GpuBackend):
     device_kinds = ("cuda", "hip")
     emulator = "TRITON_INTERPRET" if triton.knobs.runtime.interpret else None
+    mask_tiles = (
+        MaskTile(4, 32, 2, 1),
+        CAREFUL_TILE,
+        MaskTile(4, 16, 1, 1),
+        MaskTile(4, 32, 1, 1),
+        MaskTile(4, 16, 2, 1),
+        MaskTile(8, 16, 2, 1),
+        MaskTile(4, 16, 4, 1),
+        MaskTile(2, 32, 4, 1),
+        MaskTile(4, 16, 8, 1),
+        MaskTile(2, 32, 8, 1),
+        MaskTile(2, 16, 16, 1),
+    )
 
     def tiles(self, operation: Operation) -> list[Tile]:
         return _CHOOSE_TILES if operation == "choose" else super().tiles(operation)
 
-    def mask_kernel(self, device: Device, itemsize: int, tile: MaskTile, regular: bool) -> Kernel:
+    def mask_kernel(self, device: Device, itemsize: int, tile: MaskTile, form: Form) -> Kernel:
         return triton_launch.load(
             device,
             triton_mask.mask_logits,
@@ -50,7 +65,8 @@ class TritonBackend(GpuBackend):
             STEP_WORDS=tile.warps * tile.step_words,
             STEPS=tile.steps,
             BLENDS=tile.blends,
-            REGULAR=regular,
+            REGULAR=form >= Form.REGULAR,
+            PLAIN=form == Form.PLAIN,
         )
 
     def prepare_choose(self, spec: Spec, tile: Tile) -> Chooser:

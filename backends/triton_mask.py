@@ -71,7 +71,7 @@ def mask_logits(
     row_stride: Value, column_stride: Value, columns: Value,
     mask_row_stride: Value, word_stride: Value, words: Value, vocab_offset: Value, fill: Value,
     BITS: tl.constexpr, STEP_WORDS: tl.constexpr, STEPS: tl.constexpr, BLENDS: tl.constexpr,
-    REGULAR: tl.constexpr,
+    REGULAR: tl.constexpr, PLAIN: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program scans `STEPS * STEP_WORDS` words at once, then visits the steps that need it."""
     ITEMSIZE: tl.constexpr = BITS.primitive_bitwidth // 8
@@ -83,15 +83,22 @@ def mask_logits(
     if entry >= entries:
         return
     row, mask_row = entry, entry
-    if (rows | mask_rows) != 0:
+    if PLAIN:
+        pass
+    elif (rows | mask_rows) != 0:
         row = read_index(rows, rows_stride, rows_itemsize, entry, entry)
         mask_row = read_index(mask_rows, mask_rows_stride, mask_rows_itemsize, entry, row)
         if (row < 0) | (row >= logits_rows) | (mask_row < 0) | (mask_row >= bitmask_rows):
             return
+    elif rows_stride >> (entry & 63) & 1:
+        return
     row_start, mask = logits + row * row_stride, bitmask + mask_row * mask_row_stride
     stride = ITEMSIZE if BLENDS or REGULAR else column_stride
-    column = tl.program_id(0).to(tl.int64) * LOGITS
-    if not REGULAR:
+    if REGULAR:
+        column, columns = tl.program_id(0) * LOGITS, columns.to(tl.int32)
+        words, vocab_offset = words.to(tl.int32), vocab_offset.to(tl.int32)
+    else:
+        column = tl.program_id(0).to(tl.int64) * LOGITS
         column -= tl.where(stride == ITEMSIZE, (row_start & (LINE_BYTES - 1)) // ITEMSIZE, 0)
     start, stop = clamp_to(-column, LOGITS), clamp_to(columns - column, LOGITS)
     if BLENDS and not REGULAR:  # A pack that sticks out of the row must not be blended.
@@ -102,7 +109,7 @@ def mask_logits(
     forbidden = forbidden_words(
         mask, word_stride, words, vocab_offset + column, start, stop, STEPS * STEP_WORDS, REGULAR
     )
-    run = row_start + column * stride
+    run = row_start + column.to(tl.int64) * stride
     # The hint has to sit on the cast itself; on a helper's result it is lost.
     aligned_run = tl.multiple_of(run.to(tl.pointer_type(tl.int32)), 16)
     busy = busy_steps(forbidden, STEPS) if STEPS > 1 else 1

@@ -27,7 +27,7 @@ def torch_device(device: Device) -> torch.device:
     return torch.device("cuda" if device.kind == _GPU else device.kind, device.ordinal)
 
 
-def _records_gradients(tensor: Array) -> bool:
+def records_gradients(tensor: Array) -> bool:
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
     return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
@@ -43,7 +43,7 @@ class TorchLibrary(Library):
     def glance(array: Array) -> Glance:
         shape = array.shape
         rows, width = shape if len(shape) == 2 else (1, array.numel())
-        recording = _records_gradients(array)
+        recording = records_gradients(array)
         key = (array.device, array.dtype, width, array.stride(), recording, array.is_neg())
         return rows, width, key
 
@@ -62,7 +62,7 @@ class TorchLibrary(Library):
             column_stride * itemsize,
             # A lazily negated view would show the -inf that we store as +inf.
             writable=not array.is_neg(),
-            records_gradients=_records_gradients(array),
+            records_gradients=records_gradients(array),
         )
 
     def adopt(self, array: Array, device: Device) -> Array:

@@ -91,7 +91,7 @@ def resolve(
         places = _place(rows), _place(mask_rows)
         if rows is not None and operation == "mask":
             busy_rows = index_length(rows)
-    size_class = (busy_rows * width).bit_length()
+    size_class = (3 * busy_rows * width).bit_length()
 
     key = (
         operation, logits_key, bitmask_key, vocab_size, vocab_offset, places, non_blocking,

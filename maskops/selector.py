@@ -48,9 +48,10 @@ def requested(backend: object) -> Request | None:
 
 
 def table_cell(operation: Operation, spec: Spec, size_class: int, masked: str) -> Cell | None:
-    """`size_class` is the bit length of the logit count, so that other vocabularies map fairly."""
+    """`size_class` is the bit length of three times the logit count. That maps other vocabularies
+    fairly, and puts the usual sizes in the middle of a class instead of on its edge."""
     source = source_for(spec.logits.library, spec.logits.device)
-    batch = 0.75 * 2**size_class / MEASURED_VOCAB
+    batch = 2 ** (size_class - 0.5) / 3 / MEASURED_VOCAB
     return source and source.section.nearest(operation, spec.logits.itemsize, batch, masked)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from maskops.arrays_torch import records_gradients
 from maskops.choosing import masked_sample
 from maskops.layout import Array
 from maskops.masking import apply_token_bitmask_inplace
@@ -65,7 +66,7 @@ def mask_recording_gradients(logits: Array, mask: Callable[[Array], None]) -> No
 def mask(logits: Array, bitmask: Array, *options: Any) -> None:
     if isinstance(logits, np.ndarray):  # dynamo traces NumPy code too.
         logits = torch.from_numpy(logits)
-    if logits.requires_grad and torch.is_grad_enabled():
+    if records_gradients(logits):
         mask_recording_gradients(logits, lambda marks: mask(marks, bitmask, *options))
     elif is_dtensor(logits):
         shard, bitmask, local_options = local_call(logits, bitmask, options)

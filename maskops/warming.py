@@ -42,13 +42,14 @@ def warmup(logits: Array, bitmask: Array | None = None, **options: Any) -> None:
 
 
 def _every_form(spec: Spec) -> list[Spec]:
-    """Contiguous; a padded shard; ragged, with host inputs and indices; strided columns."""
+    """Contiguous; the same with indices; a padded shard; ragged with host inputs; strided."""
     whole = spec.logits.contiguous(_WIDTH)._replace(records_gradients=False)
     words = spec.bitmask.contiguous(_WIDTH // 32)._replace(device=whole.device)
     plain = Spec(whole, words, _WIDTH)
     ragged = whole.contiguous(_WIDTH + 1)
     return [
         plain,
+        replace(plain, indices=whole.device),
         replace(plain, logits=whole._replace(row_stride=2 * whole.row_stride), vocab_offset=1),
         Spec(ragged, words._replace(device=HOST), ragged.width, indices=HOST),
         replace(plain, logits=whole._replace(column_stride=2 * whole.itemsize)),

@@ -86,7 +86,46 @@ def test_a_dropped_bitmask_is_let_go_once_read(backend):
     assert reference() is None
 
 
+@pytest.fixture(params=[1, 3])
+def copying_threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
+@driver_backends
+@pytest.mark.usefixtures("copying_threads")
+@pytest.mark.parametrize("place", ["cuda", "pinned", "pageable", "numpy", "strided"])
+@pytest.mark.parametrize("width", [128_256, 999])
+def test_lists_that_travel_in_the_kernels_arguments(backend, place, width):
+    words = random_bitmask(130, 128_256)
+    bitmask = {
+        "cuda": words.cuda,
+        "pinned": words.pin_memory,
+        "pageable": words.clone,
+        "numpy": lambda: words.numpy().view("u4")[::-1].copy()[::-1],
+        "strided": lambda: words.T.contiguous().T,
+    }[place]()
+    for rows, mask_rows in [
+        ([77], [5]),
+        ([129, 0], None),
+        ([0, 1, 63], None),
+        ([0, 1, 64], None),
+        ([9, 3, 120, 6], None),
+        ([row for row in range(66, 130) if row % 3], None),
+        ([8, 2, 4], [3, 0, 1]),
+        ([2, 4, 8], [0, 1, 2]),
+    ]:
+        logits, expected = zeros(130, width), zeros(130, width)
+        options = {"indices": rows, "bitmask_indices": mask_rows, "non_blocking": True}
+        apply(logits, bitmask, backend=backend, **options)
+        expected[rows] = masked(expected[rows], words[mask_rows or rows])
+        assert torch.equal(logits, expected), rows
+
+
 @every_backend
+@pytest.mark.usefixtures("copying_threads")
 @pytest.mark.parametrize("is_busy", [False, True])
 @pytest.mark.parametrize("pinned", [False, True])
 @pytest.mark.parametrize(
@@ -96,6 +135,7 @@ def test_a_dropped_bitmask_is_let_go_once_read(backend):
         {"non_blocking": True},
         {"vocab_offset": 999},
         {"indices": range(199, 0, -2)},
+        {"indices": range(0, 200, 3), "vocab_offset": 999},
         {"bitmask_indices": [row * 7 % 90 - 1 for row in range(200)]},
     ],
 )

@@ -5,8 +5,8 @@ from itertools import product
 import pytest
 from support import needs, run_python
 
-from maskops.backends.cuda_cupy import SOURCE, compiler_options
-from maskops.backends.gpu_backend import MASK_TILES
+from maskops.backends.cuda_cupy import BACKEND, SOURCE, compiler_options
+from maskops.backends.gpu_backend import Form
 
 
 @needs("numba_cuda")  # It brings NVRTC's bindings.
@@ -14,11 +14,10 @@ from maskops.backends.gpu_backend import MASK_TILES
 def test_the_cuda_source_compiles_with_no_headers(itemsize):
     from cuda.bindings import nvrtc
 
-    for tile, regular in product(MASK_TILES, (False, True)):
+    for tile, form in product(BACKEND.mask_tiles, Form):
         _, program = nvrtc.nvrtcCreateProgram(SOURCE.read_bytes(), b"mask.cu", 0, [], [])
         options = [
-            text.encode()
-            for text in (*compiler_options(itemsize, tile, regular), "-arch=compute_75")
+            text.encode() for text in (*compiler_options(itemsize, tile, form), "-arch=compute_75")
         ]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]

@@ -25,8 +25,11 @@ from maskops.tables_in_use import hardware_name
 GPU_BATCHES = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 4096)
 CPU_BATCHES = (1, 8, 64)
 
-_NOISE = 1.02
-"""A backend leads only by more than this, as each one in use costs an import and a compile."""
+_STEP_MICROSECONDS = 40
+"""About the least that follows masking in a decode step. A loss counts as a share of the two."""
+
+_NOISE = 0.004
+"""A backend leads only by more than this share, as each in use costs an import and a compile."""
 
 Times = dict[tuple[str, Tile], float]
 
@@ -53,7 +56,7 @@ def tune(
             cells.append(cell("mask", masked=masked, ranking=_ranking([(1, column)])))
         # Recordings hold constrained rows only, while servers mix in free ones; the random
         # columns keep a tile that is slow on those from winning.
-        mixed = [(3, times(dtype, batch, None)), *((1, column) for column in columns.values())]
+        mixed = [(6, times(dtype, batch, None)), *((1, column) for column in columns.values())]
         cells.append(cell("mask", masked=UNKNOWN, ranking=_ranking(mixed)))
         choosing = [
             (3, times(dtype, batch, None, "argmax")),
@@ -82,20 +85,19 @@ def _measure_all(inputs: Inputs, seconds: float) -> Iterator[tuple[tuple[str, Ti
 def _ranking(weighted: list[tuple[int, Times]]) -> tuple[Rank, ...]:
     """Each backend with its best tile, and its time on the first workload."""
     shown = weighted[0][1]
-    slack = min(shown.values()) / 10  # A workload that is far quicker anyway counts for less.
 
-    def slowdown(key: tuple[str, Tile]) -> float:
-        """A high power, so that one bad workload outweighs small gains on all the others."""
-        powers = (
-            weight * ((times.get(key, math.inf) + slack) / (min(times.values()) + slack)) ** 6
-            for weight, times in weighted
-        )
-        return sum(powers) ** (1 / 6)
+    def loss(key: tuple[str, Tile]) -> float:
+        """A root mean square, so that one bad workload outweighs small gains on the others."""
+        squares = 0.0
+        for weight, times in weighted:
+            least = min(times.values())
+            squares += (
+                weight * ((times.get(key, math.inf) - least) / (least + _STEP_MICROSECONDS)) ** 2
+            )
+        return math.sqrt(squares / sum(weight for weight, _ in weighted))
 
     names = list(dict.fromkeys(name for name, _ in shown))
-    best = [min((key for key in shown if key[0] == name), key=slowdown) for name in names]
+    best = [min((key for key in shown if key[0] == name), key=loss) for name in names]
     slow = {e.name for e in registry.entries() if e.name in names and e.backend.starts_slowly}
-    best.sort(
-        key=lambda key: (key[0] in slow, slowdown(key) * (1 if key[0] == names[0] else _NOISE))
-    )
+    best.sort(key=lambda key: (key[0] in slow, loss(key) + (0 if key[0] == names[0] else _NOISE)))
     return tuple(Rank(*key, round(shown[key], 2)) for key in best)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from maskops import apply_token_bitmask_inplace, registry
 from maskops.arrays import library_named
 from maskops.backend import Operation
 from maskops.layout import HOST
-from maskops.rows import every_row
+from maskops.rows import select_rows
 from maskops.spec import describe
 from maskops.testing.cases import DTYPES, Call, Case, Target, to_numpy
 
@@ -61,16 +62,16 @@ def tile_cases(target: Target, operation: Operation) -> Iterator[tuple[Any, Call
     prepare = backend.prepare_mask if operation == "mask" else backend.prepare_choose
     for number, tile in enumerate(backend.tiles(operation)):
         dtypes = [list(DTYPES)[number % 4]] if target.emulated else ["float32", "bfloat16"]
-        for dtype, (width, offset) in (
-            (dtype, shape) for dtype in dtypes for shape in ((40_960, 0), (40_001, 37))
-        ):
+        forms = [(40_960, 0, None), (40_001, 37, None), (40_960, 64, HOST)]
+        for dtype, (width, offset, indices) in product(dtypes, forms):
             rows, width = (1, width // 10) if target.emulated else (4, width)
             case = Case(rows, width, dtype, "runs" if offset else "lopsided", seed=number)
             call = Call(
                 replace(case, misalignment=offset, options={"vocab_offset": offset}), target
             )
-            spec = describe(call.logits, call.bitmask, vocab_offset=offset)
-            yield prepare(spec, tile), call, (call.logits, call.bitmask, every_row(rows, rows))
+            spec = describe(call.logits, call.bitmask, vocab_offset=offset, indices=indices)
+            selection = select_rows(list(range(rows)) if indices else None, None, rows, rows)
+            yield prepare(spec, tile), call, (call.logits, call.bitmask, selection)
 
 
 class MaskingTests(Target):
