@@ -41,7 +41,6 @@ class CupyBackend(GpuBackend):
         MaskTile(8, 16, 4, 1),
         CAREFUL_TILE,
         MaskTile(4, 32, 1, 0),
-        MaskTile(8, 16, 1, 1),
         MaskTile(4, 32, 1, 1),
         MaskTile(8, 32, 1, 1),
         MaskTile(16, 32, 1, 1),

@@ -125,6 +125,14 @@ def test_the_table_is_read_by_batch_hint_and_sample(monkeypatch, tmp_path):
     assert chosen(40, 128_000, bitmask=open_masks, masked_count=64_000) == "large"
 
 
+def test_the_usual_vocabularies_reach_the_cell_of_their_batch(monkeypatch, tmp_path):
+    batches = (4, 8, 16)
+    for batch in batches:
+        maskops.register_backend(f"batch-{batch}", Delegate)
+    use_table(monkeypatch, tmp_path / "t.json", {(b, "unknown"): [f"batch-{b}"] for b in batches})
+    assert {chosen(8, vocab) for vocab in (100_352, 128_000, 131_072, 151_936)} == {"batch-8"}
+
+
 def test_a_changing_batch_shares_plans_and_the_cache_is_bounded():
     backend = Delegate()
     maskops.register_backend("counting", backend)

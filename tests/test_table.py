@@ -110,3 +110,14 @@ def test_the_shipped_table_names_tiles_that_exist():
     for cell in (cell for section in sections for cell in section.cells):
         for rank in cell.ranking:
             assert rank.tile in registry.find(rank.backend).backend.tiles(cell.operation)
+
+
+def test_tuning_prefers_the_tile_that_is_never_far_behind():
+    from maskops.bench.tuning import _ranking
+
+    small, middle, large = (("cpu-numpy", (size,)) for size in (1, 2, 3))
+    real = {small: 300, middle: 310, large: 340}
+    open_masks = {small: 160, middle: 30, large: 25}
+    assert _ranking([(1, real)])[0].tile == (1,)
+    assert _ranking([(1, open_masks)])[0].tile == (3,)
+    assert _ranking([(6, real), (1, open_masks)])[0] == ("cpu-numpy", (2,), 310)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
+from maskops.backends import cuda_driver
 from maskops.bench.inputs import Inputs
 from maskops.layout import HOST, Array
 
@@ -88,6 +90,10 @@ def gpu_time(call: Callable[[], object], seconds: float) -> float:
 
     flush, events = _flush_buffer(), _events()
     torch.cuda.synchronize()
+    if torch.version.cuda:
+        # torch.compile's kernels mark the lines that they read to stay, and those outlast a flush.
+        with suppress(cuda_driver.CudaError):  # A GPU that refuses has no such lines.
+            cuda_driver.call("cuCtxResetPersistingL2Cache")
     start = time.perf_counter()
     flush.zero_()
     call()
