@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from array import array
 from collections.abc import Sequence
-from ctypes import c_void_p, memmove
+from ctypes import c_char, c_void_p, memmove
 
 import numpy as np
 
@@ -19,6 +20,8 @@ from maskops.spec import Spec
 _MANY_ROWS = 48
 _THREADED_BYTES = 3 * 2**18
 """One core copies far more slowly than the bus. From this size, waking more of them pays."""
+
+_Unbounded = c_char * sys.maxsize
 
 
 class HostCopier:
@@ -62,7 +65,7 @@ class HostCopier:
     ) -> int:  # fmt: skip
         """Puts each row at its place, and gives the copy's address on the GPU."""
         source, row_bytes, size = self._source, self._row_bytes, self._used_bytes
-        if source.column_stride != 4:
+        if source.column_stride != 4 or source.row_stride < 0:
             shape = max(places, default=-1) + 1, source.width
             staged = np.ndarray(shape, np.uint32, slot.pinned_bytes)
             staged[places, self._columns] = numpy_rows(bitmask)[rows, self._columns]
@@ -74,8 +77,11 @@ class HostCopier:
                 return slot.device
             memmove(slot.pinned, address, len(rows) * row_bytes)
         else:
+            # A slice assignment costs less than half of a call to memmove.
             start, stride = 4 * self._columns.start, source.row_stride
-            target, address = slot.pinned + start, address + start
+            memory = memoryview(_Unbounded.from_address(address + start)).cast("B")
+            target = slot.pinned_bytes[start:]
             for place, row in zip(places, rows, strict=True):
-                memmove(target + place * row_bytes, address + row * stride, size)
+                to, at = place * row_bytes, row * stride
+                target[to : to + size] = memory[at : at + size]
         return slot.pinned_on_gpu

@@ -35,7 +35,7 @@ class Slot:
 
     @cached_property
     def pinned_bytes(self) -> memoryview:
-        return memoryview((ctypes.c_char * self.size).from_address(self.pinned))
+        return memoryview((ctypes.c_char * self.size).from_address(self.pinned)).cast("B")
 
     @cached_property
     def device(self) -> int:
