@@ -39,7 +39,7 @@ class HostCopier:
         if self._library.name != "torch" or state.has_forked:  # OpenMP hangs in a forked child.
             return False
         if isinstance(selection.rows, list) and selection.entries >= _MANY_ROWS:
-            return True
+            return self._used_bytes > 0  # torch cannot wrap an empty buffer.
         is_large = selection.entries * self._used_bytes >= _THREADED_BYTES
         return is_large and self._library.module.get_num_threads() > 1
 

@@ -8,6 +8,7 @@ from support import random_bitmask
 from maskops.arrays import library_of
 from maskops.backends.host_copy import HostCopier
 from maskops.backends.pinned_pool import Slot
+from maskops.rows import select_rows
 from maskops.spec import describe
 
 UNTOUCHED = 7
@@ -38,3 +39,9 @@ def test_only_the_used_words_are_copied(layout, by_torch, rows, offset, width, u
     expected, columns = np.full_like(staged, UNTOUCHED), slice(*used)
     expected[places, columns] = np.asarray(bitmask)[rows, columns]
     assert np.array_equal(staged, expected)
+
+
+@pytest.mark.parametrize("words", [0, 1])
+def test_long_lists_go_to_torch_unless_there_is_nothing_to_copy(words):
+    copier = HostCopier(describe(torch.zeros(99, 32), torch.zeros(99, words, dtype=torch.int32)))
+    assert copier.suits_torch(select_rows(list(range(99)), None, 99, 99)) == bool(words)
