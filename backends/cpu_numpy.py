@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+from typing import Any
+
 import numpy as np
 
-from maskops.arrays import numpy_rows
-from maskops.backend import Backend, Masker, Tile
-from maskops.bitmask import word_count
-from maskops.layout import HOST, Array
-from maskops.rows import Selection
-from maskops.spec import Spec
+from maskops.arrays.library import HOST, Array
+from maskops.arrays.lookup import numpy_rows
+from maskops.arrays.numpy import LIBRARY
+from maskops.backends.words import words_from
+from maskops.contract.backend import Backend, Masker, Tile
+from maskops.contract.selection import Selection
+from maskops.contract.spec import Spec, word_count
 
 _BLOCK_WORDS = 8192
-_ALL_ALLOWED = np.uint32(0xFFFF_FFFF)
+_GATHERED_ROWS = 16
+"""If a block has room for this many rows, copying them into one beats a pass for each."""
+
+_ALL_ALLOWED = -1
+_SHIFTS = np.arange(8, dtype=np.uint8)[:, None]
 
 
 class NumpyBackend(Backend):
@@ -21,44 +29,42 @@ class NumpyBackend(Backend):
 
     def prepare_mask(self, spec: Spec, tile: Tile) -> Masker:
         fill = np.dtype(f"u{spec.logits.itemsize}").type(spec.fill)
-        block_columns = max(1, min(spec.columns, 32 * _BLOCK_WORDS))
-        block_rows = _BLOCK_WORDS // word_count(block_columns)
+        layout, columns = spec.logits, spec.columns
+        is_column_major = abs(layout.row_stride) == layout.itemsize != layout.column_stride
 
         def mask(logits: Array, bitmask: Array, selection: Selection) -> None:
-            bits, words = numpy_rows(logits)[:, : spec.columns], numpy_rows(bitmask)
-            for row, mask_row, rows in _runs(selection, block_rows):
-                for column in range(0, spec.columns, block_columns):
-                    block = bits[row : row + rows, column : column + block_columns]
-                    token = spec.vocab_offset + column
-                    masks = _words_from(words[mask_row : mask_row + rows], token, block.shape[1])
-                    _mask_block(block, masks, fill)
+            bits, words = numpy_rows(logits)[:, :columns], numpy_rows(bitmask).view(np.int32)
+            by_column = is_column_major and selection.rows is None
+            most_rows = min(selection.entries, _BLOCK_WORDS) if by_column else 1
+            block_columns = max(1, min(columns, 32 * (_BLOCK_WORDS // most_rows)))
+            for rows, mask_rows in _blocks(selection, _BLOCK_WORDS // word_count(block_columns)):
+                for column in range(0, columns, block_columns):
+                    place, token = (rows, slice(column, column + block_columns)), spec.vocab_offset + column
+                    block = bits[place]
+                    masks = words_from(LIBRARY, HOST, words[mask_rows], token, block.shape[1])
+                    (_blend_columns if by_column else _mask_block)(block, masks, fill)
+                    if not isinstance(rows, slice):
+                        bits[place] = block
 
         return mask
 
 
-def _runs(selection: Selection, longest: int) -> list[list[int]]:
-    """Stretches where both row numbers rise together, which slicing can view without a copy."""
-    if selection.rows is None:
-        entries = selection.entries
-        return [[row, row, min(longest, entries - row)] for row in range(0, entries, longest)]
-    runs: list[list[int]] = []
-    for row, mask_row in zip(*selection.pairs(), strict=True):
-        if runs and row - runs[-1][0] == mask_row - runs[-1][1] == runs[-1][2] < longest:
-            runs[-1][2] += 1
-        else:
-            runs.append([row, mask_row, 1])
-    return runs
+def _blocks(selection: Selection, most_rows: int) -> Iterator[tuple[Any, Any]]:
+    """Some logits rows and their bitmask rows at a time; as slices where those rise one by one."""
+    rows, mask_rows = selection.pairs()
+    if selection.rows is not None and most_rows < _GATHERED_ROWS:
+        most_rows = 1
+    for start in range(0, selection.entries, most_rows):
+        yield _slice_or_array(rows[start : start + most_rows]), _slice_or_array(
+            mask_rows[start : start + most_rows]
+        )
 
 
-def _words_from(words: Array, token: int, columns: int) -> Array:
-    """Words whose first bit is `token`'s, with zeros past the bitmask's end."""
-    (first, shift), count = divmod(token, 32), word_count(columns)
-    words = words[:, first : first + count + 1]
-    if shift == 0 and words.shape[1] >= count:
-        return words[:, :count]
-    padded = np.zeros((len(words), count + 1), np.uint32)
-    padded[:, : words.shape[1]] = words
-    return padded[:, :-1] >> shift | padded[:, 1:] << 1 << (31 - shift)
+def _slice_or_array(rows: Sequence[int]) -> Any:
+    rising = range(rows[0], rows[0] + len(rows))
+    if rows == rising or rows == list(rising):
+        return slice(rising.start, rising.stop)
+    return np.array(rows)
 
 
 def _mask_block(bits: Array, words: Array, fill: Array) -> None:
@@ -96,11 +102,23 @@ def _fill_groups(groups: Array, closed: Array, fill: Array) -> None:
 
 
 def _blend(bits: Array, words: Array, fill: Array) -> None:
-    """Arithmetic, because NumPy's `where` mispredicts a branch on every other random bit."""
     octets = np.ascontiguousarray(words).view(np.uint8)
     allowed = np.unpackbits(octets.ravel(), bitorder="little").reshape(len(bits), -1)
+    _keep(bits, allowed[:, : bits.shape[1]], fill)
+
+
+def _blend_columns(bits: Array, words: Array, fill: Array) -> None:
+    """For column-major logits: transposes the bitmask, which is far smaller."""
+    octets = np.ascontiguousarray(np.ascontiguousarray(words).view(np.uint8).T)
+    allowed = (octets[:, None, :] >> _SHIFTS).reshape(-1, len(bits))
+    allowed &= 1
+    _keep(bits.T, allowed[: bits.shape[1]], fill)
+
+
+def _keep(bits: Array, allowed: Array, fill: Array) -> None:
+    """Arithmetic, because NumPy's `where` mispredicts a branch on every other random bit."""
     kept = bits ^ fill
-    kept *= allowed[:, : bits.shape[1]]
+    kept *= allowed
     np.bitwise_xor(kept, fill, out=bits)
 
 

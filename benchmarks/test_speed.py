@@ -4,13 +4,13 @@ from functools import lru_cache
 
 import pytest
 
+from maskops.arrays.library import HOST
 from maskops.bench import contenders
 from maskops.bench.inputs import Inputs
 from maskops.bench.runner import allow_recompiles, checked_calls
 from maskops.bench.timing import measure
 from maskops.bench.workloads import GPU_SUITES, Recording, Shapes, suite_workloads
-from maskops.diagnostics import devices
-from maskops.layout import HOST
+from maskops.dispatch.diagnostics import devices
 
 DEVICE, LIBRARY = [pair for pair in devices().items() if pair[1].name != "cupy"][-1]
 

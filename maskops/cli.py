@@ -8,8 +8,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from maskops.arrays import is_installed
-from maskops.backend import BackendError
+from maskops import __version__
+from maskops.arrays.library import HOST, Device, Library
+from maskops.arrays.lookup import is_installed
 from maskops.bench import contenders, runner, tuning
 from maskops.bench.report import Report
 from maskops.bench.workloads import (
@@ -20,19 +21,25 @@ from maskops.bench.workloads import (
     Shapes,
     suite_workloads,
 )
-from maskops.diagnostics import backend_problems, devices
-from maskops.layout import HOST, Device, Library
-from maskops.selector import BACKEND_VARIABLE
-from maskops.spec import NEGATIVE_INFINITY_BITS
-from maskops.table import TableError, read_table, write_table
-from maskops.tables_in_use import forget_tables, hardware_name, source_for, user_table_path
+from maskops.contract.backend import BackendError
+from maskops.contract.spec import NEGATIVE_INFINITY_BITS
+from maskops.dispatch.diagnostics import backend_problems, devices
+from maskops.dispatch.selector import BACKEND_VARIABLE
+from maskops.dispatch.table.format import TableError, read_table, write_table
+from maskops.dispatch.table.sources import (
+    forget_tables,
+    hardware_name,
+    sources_for,
+    user_table_path,
+)
 
 
 def info(arguments: argparse.Namespace) -> None:
     print(", ".join(f"{name} {version}" for name, version in runner.versions().items()))
     for device, library in devices().items():
         print(f"\n{device}: {hardware_name(library, device)}")
-        print(f"  table: {source_for(library, device) or 'none; backends are tried in this order'}")
+        for source in sources_for(library, device) or ["none; backends are tried in this order"]:
+            print(f"  table: {source}")
         for name, problem in backend_problems(library, device).items():
             print(f"  {name:<14} {problem or 'ready'}")
 
@@ -48,7 +55,7 @@ def bench(arguments: argparse.Namespace) -> None:
     possible = [suite for suite in SUITES if on_gpu or suite not in GPU_SUITES]
     suites = possible if "all" in arguments.suite else arguments.suite
     if not set(suites) <= set(possible):
-        raise ValueError(f"the suites {' and '.join(GPU_SUITES)} need a GPU")
+        raise ValueError(f"the suites {', '.join(GPU_SUITES)} need a GPU")
     dtypes = arguments.dtype or (["float32", "bfloat16"] if on_gpu else ["float32"])
     if "bfloat16" in dtypes and library.name != "torch":
         raise ValueError("bfloat16 is timed on torch tensors, and torch is not installed")
@@ -56,15 +63,17 @@ def bench(arguments: argparse.Namespace) -> None:
     recording = Recording.load(arguments.masks)
     workloads = [w for s in suites for w in suite_workloads(s, shapes, on_gpu, recording.vocab)]
 
-    field = {
-        c.name: c for c in contenders.ours(library, device) + contenders.peers(library, device)
-    }
+    ours = contenders.ours(library, device, arguments.only)
+    field = {c.name: c for c in ours + contenders.peers(library, device)}
     if unknown := set(arguments.only or ()) - set(field):
         raise ValueError(
-            f"{', '.join(sorted(unknown))} cannot run here; these can: {', '.join(field)}"
+            f"{', '.join(sorted(unknown))} cannot run here; `maskops info` lists the backends "
+            f"that can, beside these: {', '.join(field)}"
         )
     chosen = [field[name] for name in arguments.only or field]
     rows = runner.run(workloads, chosen, recording, library, device, arguments.seconds)
+    if not rows:
+        raise ValueError(f"none of {', '.join(c.name for c in chosen)} runs these suites")
     hardware = hardware_name(library, device)
     if not on_gpu and arguments.threads:
         hardware += f", {arguments.threads} thread{'s' * (arguments.threads > 1)}"
@@ -123,12 +132,19 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _seconds(text: str) -> float:
+    if not 0 < float(text) <= 3600:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a time above 0 and up to 3600")
+    return float(text)
+
+
 def _masked(text: str) -> int | None:
     return None if text == "real" else 0 if text == "0" else _positive(text)
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="maskops", description="Token-bitmask kernels.")
+    parser = argparse.ArgumentParser(prog="maskops", description="Masking and sampling for LLM decoding.")
+    parser.add_argument("--version", action="version", version=f"maskops {__version__}")
     commands = parser.add_subparsers(required=True, metavar="command")
     commands.add_parser("info", help="versions, devices, backends, table").set_defaults(run=info)
     comparing = commands.add_parser("bench", help="time the backends beside the installed peers")
@@ -140,10 +156,10 @@ def _parser() -> argparse.ArgumentParser:
         add("--batch", nargs="+", type=_positive, help="batch sizes")
         add("--masks", type=Path, default=RECORDED_MASKS, help="an .npz of recorded masks")
         add("--threads", type=_positive, help="CPU threads for every contender")
-        add("--seconds", type=float, help="about how long to time each figure")
+        add("--seconds", type=_seconds, help="about how long to time each figure")
     fitting.add_argument("--output", type=Path, help="default: MASKOPS_TABLE or the cache folder")
     add = comparing.add_argument
-    add("--suite", nargs="+", choices=(*SUITES, "all"), default=["classic", "call"])
+    add("--suite", nargs="+", choices=(*SUITES, "all"), default=["classic", "call", "sampler"])
     add("--dtype", nargs="+", choices=list(NEGATIVE_INFINITY_BITS))
     add("--masked", nargs="+", type=_masked, help="tokens masked in each row, or 'real'")
     add("--vocab", nargs="+", type=_positive, help="vocabulary sizes for the random masks")

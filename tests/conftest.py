@@ -33,19 +33,20 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def default_settings(monkeypatch, tmp_path):
     """Keeps the developer's own variables and tuned table out of the tests."""
-    from maskops import tables_in_use
+    from maskops.dispatch.table import sources
 
     monkeypatch.delenv("MASKOPS_BACKEND", raising=False)
     monkeypatch.delenv("MASKOPS_TABLE", raising=False)
-    monkeypatch.setattr(tables_in_use, "cache_folder", lambda: tmp_path / "cache")
-    tables_in_use.forget_tables()
+    monkeypatch.setattr(sources, "cache_folder", lambda: tmp_path / "cache")
+    sources.forget_tables()
 
 
 @pytest.fixture
 def clean_registry(monkeypatch):
     """Forgets the test's plugins, verdicts and warnings afterwards."""
-    from maskops import registry, selector, state
+    from maskops.dispatch import registry, selector
+    from maskops.runtime import process
 
     monkeypatch.setattr(registry, "_registered", {})
-    monkeypatch.setattr(selector, "_verdicts", {})
-    monkeypatch.setattr(state, "_warned", set())
+    monkeypatch.setattr(selector, "_probed", set())
+    monkeypatch.setattr(process, "_warned", set())

@@ -36,6 +36,12 @@ def masked(logits, bitmask):
     return logits.masked_fill(bits == 0, -math.inf)
 
 
+def keep_busy(seconds):
+    """Occupies the current stream, and gives an event that fires when that ends."""
+    torch.cuda._sleep(int(seconds * 2e9))
+    return torch.cuda.current_stream().record_event()
+
+
 def run_python(code, *arguments, cwd=ROOT, **variables):
     """Runs code in a new process, outside the emulators, and gives its output."""
     hidden = ("TRITON_INTERPRET", "NUMBA_ENABLE_CUDASIM", "PYTEST_ADDOPTS", "PYTEST_XDIST_WORKER")
@@ -82,10 +88,10 @@ class Delegate(maskops.Backend):
 
 def use_table(monkeypatch, path, rankings, hardware=None):
     """Ranks backends for the host; `rankings` maps (batch, masked count) to names."""
-    from maskops.arrays import library_named
-    from maskops.layout import HOST
-    from maskops.table import Cell, Rank, Section, write_table
-    from maskops.tables_in_use import hardware_name
+    from maskops.arrays.library import HOST
+    from maskops.arrays.lookup import library_named
+    from maskops.dispatch.table.format import Cell, Rank, Section, write_table
+    from maskops.dispatch.table.sources import hardware_name
 
     cells = [
         Cell("mask", 4, *key, tuple(Rank(name, (), 100 * (n + 1)) for n, name in enumerate(names)))

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, NamedTuple
 
 import maskops
-from maskops.arrays import is_installed
+from maskops.arrays.library import HOST, Array, Device, Library
+from maskops.arrays.lookup import is_installed
+from maskops.bench import peer_samplers
 from maskops.bench.inputs import Step
 from maskops.bench.workloads import Workload
-from maskops.diagnostics import backend_problems
-from maskops.layout import HOST, Array, Device, Library
+from maskops.dispatch import registry
+from maskops.dispatch.diagnostics import backend_problems
 
 Call = Callable[[], Array]
 
 AUTO = "auto"
 PEER_DEFAULT = {"cpu": "xgrammar-cpu", "cuda": "xgrammar-triton", "hip": "xgrammar-triton"}
+VLLM = "vllm"
 COMPILE_BASELINE = "xgrammar-torch-compile"
 
 
@@ -28,12 +31,15 @@ class Contender(NamedTuple):
     """None where the contender has no such call."""
 
 
-def ours(library: Library, device: Device) -> list[Contender]:
-    names = [name for name, problem in backend_problems(library, device).items() if not problem]
+def ours(library: Library, device: Device, only: Collection[str] | None = None) -> list[Contender]:
+    problems = backend_problems(library, device, only)
+    names = [name for name, problem in problems.items() if not problem]
     return [Contender(name, False, partial(_bind_ours, name)) for name in (AUTO, *names)]
 
 
-def _bind_ours(backend: str, workload: Workload, step: Step) -> Call:
+def _bind_ours(backend: str, workload: Workload, step: Step) -> Call | None:
+    if workload.filters and backend != AUTO and not registry.named(backend)[0].backend().fuses:
+        return None  # The plain sampler is no backend's own.
     functions: dict[str, Callable[..., Array]] = {
         "mask": maskops.apply_token_bitmask_inplace,
         "argmax": maskops.masked_argmax,
@@ -44,6 +50,10 @@ def _bind_ours(backend: str, workload: Workload, step: Step) -> Call:
         options["indices"] = step.indices
     if workload.source == "pinned, non_blocking":
         options["non_blocking"] = True
+    if workload.filters:
+        options |= step.settings
+    if workload.logprobs is not None:
+        options["logprobs"] = workload.logprobs
     return partial(functions[workload.task], step.logits, step.bitmask, **options)
 
 
@@ -58,12 +68,21 @@ def peers(library: Library, device: Device) -> list[Contender]:
         if is_installed(package.partition(".")[0]):
             kinds = ["torch"] * has_torch + ["numpy"] * (device == HOST)
             found += [_peer(f"{name}-{kind}", f"{package}.{kind}") for kind in kinds]
+    if has_torch:
+        found.append(Contender("torch", True, peer_samplers.bind_torch))
+    if has_torch and device.is_gpu and is_installed("flashinfer"):
+        found.append(Contender("flashinfer", True, peer_samplers.bind_flashinfer))
+    if has_torch and device.is_gpu and is_installed("vllm"):
+        for name, is_seeded in ((VLLM, False), ("vllm-seeded", True)):
+            found.append(Contender(name, True, partial(peer_samplers.bind_vllm, is_seeded)))
     return found
 
 
 def _peer(name: str, module: str, **options: Any) -> Contender:
     def bind(workload: Workload, step: Step) -> Call | None:
-        logits, bitmask, indices = step
+        logits, bitmask, indices, _ = step
+        if workload.filters or workload.index_tensor:
+            return None
         takes_numpy = module.endswith("numpy")
         if (indices is not None and module != "xgrammar") or (
             takes_numpy and workload.dtype != "float32"
@@ -84,14 +103,6 @@ def _peer(name: str, module: str, **options: Any) -> Contender:
             return mask
         if workload.task == "argmax":
             return lambda: (mask(), logits.argmax(-1))[1]
-        return None if takes_numpy else lambda: (mask(), _exponential_race(logits))[1]
+        return None if takes_numpy else lambda: (mask(), peer_samplers.draw(logits))[1]
 
     return Contender(name, True, bind)
-
-
-def _exponential_race(logits: Array) -> Array:
-    """How engines sample in torch without synchronising."""
-    import torch
-
-    probabilities = logits.softmax(-1, dtype=torch.float32)
-    return probabilities.div_(torch.empty_like(probabilities).exponential_()).argmax(-1)

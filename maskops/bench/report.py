@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from statistics import geometric_mean
 
-from maskops.bench.contenders import AUTO, COMPILE_BASELINE, PEER_DEFAULT
+from maskops.bench.contenders import AUTO, COMPILE_BASELINE, PEER_DEFAULT, VLLM
 from maskops.bench.runner import Row
+from maskops.bench.workloads import SUITE_CLOCKS
 
-_GPU_CLOCKS = {
+_CLOCKS = {
+    "gpu": "GPU time",
     "call": "wall time per call, back to back",
-    "host": "from the call until the GPU has finished",
-    "step": "from the call until the GPU has finished; the batch changes, half its rows are free",
+    "finished": "from the call until an idle GPU has finished",
 }
 
 
@@ -36,12 +37,13 @@ class Report:
         lines = [f"{self.hardware}; {packages}; real masks from {self.masks}."]
         for suite in dict.fromkeys(row.workload.suite for row in self.rows):
             rows = [row for row in self.rows if row.workload.suite == suite]
-            clock = "wall time" if self.kind == "cpu" else _GPU_CLOCKS.get(suite, "GPU time")
+            clock = "wall time" if self.kind == "cpu" else _CLOCKS[SUITE_CLOCKS[suite]]
             lines += ["", f"### {suite}: µs, {clock}", "", *_times_table(rows)]
-        lines += ["", "### Speed-ups: their time over ours", ""]
-        lines += _table(
-            ["cells", "ours", "against", "geometric mean", "worst"], list(self._summary()), 3
-        )
+        if summary := list(self._summary()):
+            lines += ["", "### Speed-ups: their time over ours", ""]
+            lines += _table(["cells", "ours", "against", "geometric mean", "worst"], summary, 3)
+        elif not any(row.peers for row in self.rows):
+            lines += ["", "No peer was timed. To compare, install xgrammar, llguidance or vLLM."]
         failures = {name: why for row in self.rows for name, why in row.failures.items()}
         lines += [f"\nNot timed where it failed: {name} ({why})" for name, why in failures.items()]
         return "\n".join(lines) + "\n"
@@ -50,6 +52,7 @@ class Report:
         default = PEER_DEFAULT.get(self.kind, "")
         opponents: dict[str, Callable[[Row], float | None]] = {
             default: lambda row: row.peers.get(default),
+            VLLM: lambda row: row.peers.get(VLLM),
             "fastest peer": lambda row: min(row.peers.values(), default=None),
         }
         for label, rows in self._groups().items():
@@ -67,11 +70,11 @@ class Report:
         for row in self.rows:
             workload = row.workload
             label = [workload.suite]
-            if workload.suite in ("host", "step", "choose"):
+            if workload.suite not in ("classic", "call", "ragged", "subset", "sampler-hard"):
                 label.append(workload.variant)
             if workload.suite == "choose":
                 label.append("real" if workload.masked is None else "random")
-            elif workload.suite == "classic" and self.kind != "cpu":
+            elif workload.suite in ("classic", "busy") and self.kind != "cpu":
                 label.append("batch 64 and up" if workload.batch >= 64 else "batch below 64")
             groups.setdefault(", ".join(label), []).append(row)
         return groups
@@ -88,7 +91,8 @@ def _times_table(rows: list[Row]) -> list[str]:
     for row in rows:
         workload, times = row.workload, row.times
         cells = [workload.variant] * has_variant + [workload.dtype, str(workload.batch)]
-        cells.append("real" if workload.masked is None else str(workload.masked))
+        masked = "real" if workload.masked is None else str(workload.masked)
+        cells.append("0" if workload.source == "none" else masked)
         for name in names:
             cell = f"{times[name]:.1f}" if name in times else ""
             if cell and baseline in times and name != baseline:

@@ -16,12 +16,13 @@ from maskops.bench.contenders import Call, Contender
 from maskops.bench.inputs import Inputs
 from maskops.bench.timing import measure, memory_floor
 from maskops.bench.workloads import Recording, Workload
-from maskops.layout import HOST, Device, Library
+from maskops.arrays.library import HOST, Device, Library
+from maskops.runtime import internals
 
 _TURNS = 5
 _PACKAGES = (
     "numpy", "torch", "triton", "cupy-cuda13x", "cupy-cuda12x", "numba", "numba-cuda",
-    "xgrammar", "llguidance", "outlines-core",
+    "xgrammar", "llguidance", "outlines-core", "vllm", "flashinfer-python",
 )  # fmt: skip
 
 
@@ -53,7 +54,7 @@ def versions() -> dict[str, str]:
 def allow_recompiles(library: Library) -> None:
     """Past dynamo's default limit a torch.compile peer runs eagerly, which is not its speed."""
     if library.name == "torch":
-        importlib.import_module("torch._dynamo").config.recompile_limit = 256
+        internals.dynamo_config.recompile_limit = 256
 
 
 def checked_calls(contender: Contender, inputs: Inputs) -> list[Call]:
@@ -82,7 +83,8 @@ def run(
 ) -> list[Row]:
     allow_recompiles(library)
     rows: list[Row] = []
-    unusable: dict[str, str] = {}
+    unusable: set[str] = set()
+    has_worked: set[str] = set()
     for workload in tqdm(list(workloads), desc="bench", unit="cell", leave=False, disable=None):
         inputs, row = Inputs(workload, recording, library, device), Row(workload)
         checked: dict[Contender, list[Call]] = {}
@@ -94,11 +96,12 @@ def run(
             except Exception as error:
                 if not contender.is_peer:
                     raise
-                reason = row.failures[contender.name] = f"{type(error).__name__}: {error!s:.120}"
-                if not rows and not isinstance(error, WrongResultError):
-                    unusable[contender.name] = reason  # Such as a build that fails each time.
+                row.failures[contender.name] = f"{type(error).__name__}: {error!s:.120}"
+                if contender.name not in has_worked and not isinstance(error, WrongResultError):
+                    unusable.add(contender.name)  # Such as a build that fails each time.
                 continue
             if calls:
+                has_worked.add(contender.name)
                 checked[contender] = calls
         # Taking turns spreads a machine's slow spells over all the contenders.
         turns = [
@@ -109,5 +112,6 @@ def run(
             (row.peers if contender.is_peer else row.ours)[contender.name] = median(times)
         if device != HOST and workload.suite in ("classic", "ragged", "subset"):
             row.floor = memory_floor(inputs)
-        rows.append(row)
+        if row.times or row.failures:
+            rows.append(row)
     return rows

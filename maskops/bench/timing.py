@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from maskops.backends import cuda_driver
+from maskops.arrays.library import HOST, Array
 from maskops.bench.inputs import Inputs
-from maskops.layout import HOST, Array
+from maskops.bench.workloads import SUITE_CLOCKS
+from maskops.runtime import cuda_driver, internals
 
 _MOST_ROUNDS = 9
 _FLUSH_BYTES = 256 * 2**20
@@ -26,11 +27,10 @@ def measure(inputs: Inputs, calls: Sequence[Callable[[], object]], seconds: floa
         return call_time(calls[0], seconds)
     import torch
 
-    if inputs.workload.suite == "call":
+    clock = SUITE_CLOCKS.get(inputs.workload.suite, "gpu")
+    if clock == "call":
         return call_time(calls[0], 5 * seconds, torch.cuda.synchronize)
-    if inputs.workload.source == "device":
-        return gpu_time(calls[0], seconds)
-    return finished_time(calls, seconds)
+    return gpu_time(calls[0], seconds) if clock == "gpu" else finished_time(calls, seconds)
 
 
 def call_time(
@@ -85,7 +85,10 @@ def _events() -> list[list[Array]]:
 
 
 def gpu_time(call: Callable[[], object], seconds: float) -> float:
-    """The median between events, with a cold L2, queued behind a spin to hide the host."""
+    """The median between events, with a cold L2, queued behind a spin that stands for the model.
+
+    So it is the time that a call adds to a busy stream.
+    """
     import torch
 
     flush, events = _flush_buffer(), _events()
@@ -97,12 +100,12 @@ def gpu_time(call: Callable[[], object], seconds: float) -> float:
     start = time.perf_counter()
     flush.zero_()
     call()
-    queueing = time.perf_counter() - start
     torch.cuda.synchronize()
-    rounds = min(_MOST_ROUNDS, 1 + int(seconds / len(events) / (time.perf_counter() - start)))
+    once = time.perf_counter() - start
+    rounds = min(_MOST_ROUNDS, 1 + int(seconds / len(events) / once))
     times = []
     for _ in range(rounds):
-        torch.cuda._sleep(int(len(events) * min(queueing + 5e-5, 2e-3) * _SPIN_CYCLES_PER_SECOND))
+        internals.spin_gpu(int(len(events) * min(once, 2e-3) * _SPIN_CYCLES_PER_SECOND))
         for before, after in events:
             flush.zero_()
             before.record()
@@ -124,7 +127,7 @@ def ceilings() -> Ceilings:
     import torch
 
     source, target = torch.empty(2, 2**28, dtype=torch.int32, device="cuda")
-    launch = gpu_time(lambda: torch.cuda._sleep(0), 0.02)
+    launch = gpu_time(lambda: internals.spin_gpu(0), 0.02)
     copy = gpu_time(lambda: target.copy_(source), 0.02) - launch
     fill = gpu_time(lambda: target.fill_(1), 0.02) - launch
     return Ceilings(launch, 2 * source.nbytes / copy, target.nbytes / fill)

@@ -9,11 +9,12 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from maskops.arrays import library_named, library_of
-from maskops.layout import HOST, Array, Device
+from maskops.arrays.library import HOST, Array, Device
+from maskops.arrays.lookup import adopted, library_named, library_of, to_numpy
 from maskops.testing.reference import forbidden_places
 
 DTYPES: dict[str, Any] = {
@@ -84,17 +85,13 @@ class Guarded:
 
     def place(self, library: str, device: Device, dtype: str) -> Array:
         target = library_named(library)
-        self._placed = target.adopt(self.buffer.view(f"i{self.buffer.itemsize}").copy(), device)
+        self._placed = adopted(self.buffer.view(f"i{self.buffer.itemsize}").copy(), target, device)
         kind = getattr(target.module, dtype) if library == "torch" else DTYPES.get(dtype, dtype)
         return self._view_of(self._placed.view(kind))
 
     def assert_placed_equals_host(self) -> None:
         found = to_numpy(self._placed)
         np.testing.assert_array_equal(found, self.buffer.view(found.dtype))
-
-
-def to_numpy(array: Array) -> Array:
-    return library_of(array).to_numpy(array)
 
 
 def random_words(rng: np.random.Generator, shape: tuple[int, int], kind: str) -> Array:
@@ -170,6 +167,7 @@ class Call:
         self.guarded_bitmask.assert_placed_equals_host()
 
 
+@pytest.mark.filterwarnings("ignore:maskops. the bitmask covers")
 class Target:
     backend: str
     library = "numpy"
@@ -185,7 +183,16 @@ class Target:
         return Device(self.device)
 
     def array(self, values: Array) -> Array:
-        return library_named(self.library).adopt(np.array(values), self.place)
+        return adopted(np.array(values), library_named(self.library), self.place)
+
+    def logits(self, values: Array, dtype: str) -> Array:
+        """`values` have to be exact in `dtype`."""
+        wide = self.array(np.asarray(values, np.float64 if dtype == "float64" else np.float32))
+        return library_named(self.library).cast(wide, dtype)
+
+    def skip_if_emulated(self, is_large: bool = True) -> None:
+        if self.emulated and is_large:
+            pytest.skip("too large to emulate")
 
     def for_random_cases(self, check: Callable[[Case], None]) -> None:
         limits = settings(

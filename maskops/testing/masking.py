@@ -11,13 +11,15 @@ from typing import Any
 import numpy as np
 import pytest
 
-from maskops import apply_token_bitmask_inplace, registry
-from maskops.arrays import library_named
-from maskops.backend import Operation
-from maskops.layout import HOST
-from maskops.rows import select_rows
-from maskops.spec import describe
-from maskops.testing.cases import DTYPES, Call, Case, Target, to_numpy
+from maskops import apply_token_bitmask_inplace
+from maskops.arrays.library import HOST
+from maskops.arrays.lookup import library_named, to_numpy
+from maskops.contract.options import Options
+from maskops.contract.selection import select_rows
+from maskops.contract.spec import describe
+from maskops.dispatch import registry
+from maskops.dispatch.operations import MASK, Operation
+from maskops.testing.cases import DTYPES, Call, Case, Target
 
 KNOWN_TRAPS = {
     "1-D and all masked": Case(rows=1, width=100, masks="all", one_dimensional=True),
@@ -26,6 +28,13 @@ KNOWN_TRAPS = {
     "rows narrower than their stride": Case(rows=2, width=151_665, arrangement="padded"),
     "strided columns": Case(arrangement="every other column", masks="half"),
     "transposed logits": Case(arrangement="transposed", masks="half"),
+    "many transposed rows": Case(rows=21, width=70, arrangement="transposed", dtype="float16"),
+    "a list too long for a kernel's arguments": Case(
+        rows=40,
+        width=40,
+        options={"bitmask_indices": [row * 7 % 39 - 1 for row in range(40)]},
+        on_host=frozenset({"bitmask", "bitmask_indices"}),
+    ),
     "transposed bitmask": Case(bitmask_arrangement="transposed", masks="half"),
     "padding columns": Case(rows=1, width=151_936, bitmask_shape=(1, 4740), masks="none"),
     "a few padding columns": Case(width=300, bitmask_shape=(3, 7), masks="none"),
@@ -55,12 +64,18 @@ KNOWN_TRAPS = {
     "no row has a mask": Case(options={"bitmask_indices": [-1, -1, -1]}),
 }
 
+BAD_MASK_INDICES = [
+    ((2, 11), {"bitmask_indices": [2, -1, -2]}),
+    ((2, 11), {"indices": [2, 0, 3, -1]}),
+    ((0, 11), {"bitmask_indices": [0, -1, 5]}),
+]
+
 
 def tile_cases(target: Target, operation: Operation) -> Iterator[tuple[Any, Call, tuple[Any, ...]]]:
     """Each of the backend's tiles prepared, since the table reaches some only on large batches."""
-    backend = registry.named(target.backend)[0].backend
-    prepare = backend.prepare_mask if operation == "mask" else backend.prepare_choose
-    for number, tile in enumerate(backend.tiles(operation)):
+    backend = registry.named(target.backend)[0].backend()
+    sampling = frozenset([] if operation.writes else ["argmax"])
+    for number, tile in enumerate(backend.tiles(operation.name)):
         dtypes = [list(DTYPES)[number % 4]] if target.emulated else ["float32", "bfloat16"]
         forms = [(40_960, 0, None), (40_001, 37, None), (40_960, 64, HOST)]
         for dtype, (width, offset, indices) in product(dtypes, forms):
@@ -69,15 +84,16 @@ def tile_cases(target: Target, operation: Operation) -> Iterator[tuple[Any, Call
             call = Call(
                 replace(case, misalignment=offset, options={"vocab_offset": offset}), target
             )
-            spec = describe(call.logits, call.bitmask, vocab_offset=offset, indices=indices)
-            selection = select_rows(list(range(rows)) if indices else None, None, rows, rows)
-            yield prepare(spec, tile), call, (call.logits, call.bitmask, selection)
+            listed = list(range(rows)) if indices else None
+            options = Options(indices=listed, vocab_offset=offset)
+            spec = describe(call.logits, call.bitmask, options, sampling)
+            selection = select_rows(listed, None, rows, rows)
+            yield operation.prepare(backend, spec, tile), call, (call.logits, call.bitmask, selection)
 
 
 class MaskingTests(Target):
     def check_masking(self, case: Case) -> None:
-        if self.emulated and case.width > 20_000:
-            pytest.skip("too large to emulate")
+        self.skip_if_emulated(case.width > 20_000)
         call = Call(case, self)
         apply_token_bitmask_inplace(call.logits, call.bitmask, **call.options)
         call.assert_masked()
@@ -97,7 +113,7 @@ class MaskingTests(Target):
                 self.check_masking(Case(2, width, dtype, masks, misalignment=shift, guard=0))
 
     def test_every_tile(self) -> None:
-        for mask, call, arguments in tile_cases(self, "mask"):
+        for mask, call, arguments in tile_cases(self, MASK):
             mask(*arguments)
             call.assert_masked()
 
@@ -133,9 +149,14 @@ class MaskingTests(Target):
         options = {"indices": [1, 0, 1, 1, 1], "bitmask_indices": [0, 1, 2, -1, 1]}
         self.check_masking(Case(width=50_000, masks="half", options=options))
 
+    def test_a_device_index_with_no_bitmask_row_allows_nothing(self) -> None:
+        if self.place == HOST:
+            pytest.skip("such host indices are refused")
+        for shape, options in BAD_MASK_INDICES:
+            self.check_masking(Case(masks="none", bitmask_shape=shape, options=options))
+
     def test_more_than_65535_rows(self) -> None:
-        if self.emulated:
-            pytest.skip("too large to emulate")
+        self.skip_if_emulated()
         rows = 70_001
         words = np.random.default_rng(0).integers(-(2**31), 2**31, (rows, 2), np.int32)
         logits = self.array(np.zeros((rows, 40), np.float32))

@@ -1,0 +1,1 @@
+"""The `cpu-numba` backend: masking, and the fused CPU sampler."""

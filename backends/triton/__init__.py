@@ -1,0 +1,1 @@
+"""The `triton` backend: masking, and the fused GPU sampler."""

@@ -1,0 +1,196 @@
+"""Picks each row's token from its groups' summaries."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from maskops.backends.triton.addressing import Record, Value, grid_entry, pointer
+from maskops.backends.triton.sampler.ranking import open_workspace, weigh_ahead
+from maskops.backends.triton.sampler.rows import (
+    GROUP,
+    GROUP_BLOCK,
+    INFINITY,
+    SMALL_K,
+    UNLIMITED,
+    Bound,
+    find_top,
+    first_column,
+    group_weights,
+    integer_setting,
+    is_ahead,
+    load_group,
+    load_logits,
+    load_tops,
+    min_p_floor,
+    open_row,
+    read_rule,
+    weigh_groups,
+    weights_of,
+)
+from maskops.backends.triton.sampler.search import sort_best, weigh_kept
+
+
+@triton.jit
+def _mix(key: Value, counter: Value) -> Value:
+    """Output number `counter` of the SplitMix64 generator that starts from `key`."""
+    bits = key + (counter.to(tl.int64) + 1).to(tl.uint64) * 0x9E37_79B9_7F4A_7C15
+    bits = (bits ^ (bits >> 30)) * 0xBF58_476D_1CE4_E5B9
+    bits = (bits ^ (bits >> 27)) * 0x94D0_49BB_1331_11EB
+    return bits ^ (bits >> 31)
+
+
+@triton.jit
+def _row_key(settings: Record, number: Value) -> Value:
+    seed = _mix(integer_setting(settings.seed, number).to(tl.uint64), tl.zeros([], tl.int32))
+    key = _mix(seed, integer_setting(settings.step, number))
+    return _mix(key, tl.where(settings.seed.stride == 0, number, 0))
+
+
+@triton.jit
+def _race(weights: Value, key: Value, counters: Value) -> Value:
+    """Scores whose highest falls on each entrant in proportion to its weight."""
+    bits = (_mix(key, counters) >> 32).to(tl.uint32)
+    uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+    # Unlikely tokens win through small uniforms, where 1 - uniform would round away their bits.
+    series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3 + uniform / 4)))
+    return weights / tl.where(uniform < 1 / 32, series, -tl.log(1 - uniform))
+
+
+@triton.jit
+def _draw_ahead(
+    row: Record, masses: Value, top: Value, scale: Value, bound: Record, key: Value,
+    DTYPE: tl.constexpr,
+) -> Value:  # fmt: skip
+    """A race between the groups and one within the winner is a draw among all their tokens."""
+    best_score, group, first = 0.0, 0, 0
+    while first < row.groups:
+        weights = group_weights(row, masses, first, top, scale, bound)[0]
+        scores = _race(weights, key, tl.arange(0, GROUP_BLOCK) + first + GROUP)
+        score, place = tl.max(scores, 0, return_indices=True)
+        if score > best_score:
+            best_score, group = score, first + place
+        first += GROUP_BLOCK
+    values, columns = load_group(row, group, DTYPE)
+    weights = weights_of(values, tl.load(row.tops + group), scale)
+    scores = _race(tl.where(is_ahead(values, columns, bound), weights, 0.0), key, columns % GROUP)
+    return group * GROUP + tl.argmax(scores, 0)
+
+
+@triton.jit
+def _draw_sorted(
+    work: Record, count: Value, top: Value, rule: Record, floor: Record, total: Value, key: Value
+) -> Value:
+    """Applies min-p and top-p to the sorted top-k, and draws among what is left."""
+    places = tl.arange(0, SMALL_K)
+    values = tl.load(work.sorted_values + places, mask=places < count, other=-INFINITY)
+    columns = tl.load(work.sorted_columns + places, mask=places < count, other=0)
+    weights, is_kept = weights_of(values, top, rule.scale), is_ahead(values, columns, floor)
+    if rule.top_p < 1:
+        if rule.top_p_after_top_k:
+            total = tl.sum(tl.where(is_kept | ~rule.top_p_after_min_p, weights, 0.0))
+        is_kept &= (tl.cumsum(weights, 0) - weights < rule.top_p * total) | (places == 0)
+    scores = _race(tl.where(is_kept, weights, 0.0), key, places)
+    return tl.max(scores.to(tl.int32, bitcast=True).to(tl.int64) << 32 | columns).to(tl.int32)
+
+
+@triton.jit
+def _least_top_k_weight(row: Record, top: Value, rule: Record, floor: Record) -> Value:
+    """The k best tokens weigh at least as much as k of the groups' tops do on average."""
+    total, first = 0.0, 0
+    while first < row.groups:
+        tops, groups = load_tops(row, first)
+        is_in = is_ahead(tops, groups * GROUP, floor)
+        total += tl.sum(tl.where(is_in, weights_of(tops, top, rule.scale), 0.0))
+        first += GROUP_BLOCK
+    return total * tl.minimum(rule.top_k / row.groups, 1.0)
+
+
+@triton.jit
+def _draw_by_rejection(
+    row: Record, work: Record, masses: Value, top: Value, rule: Record, floor: Record,
+    total: Value, key: Value, DTYPE: tl.constexpr, THREADS: tl.constexpr,
+) -> Value:  # fmt: skip
+    """Draws until a token passes top-k and top-p, each time among those ahead of the last miss.
+
+    After top-k, top-p's total is the weight of the k best. Bounds on that decide nearly every
+    draw, so it is searched for only when they do not.
+    """
+    k, scale, has_top_p = rule.top_k, rule.scale, rule.top_p < 1
+    counted = min_p_floor(top, tl.where(rule.top_p_after_min_p, rule.min_p_gap, -INFINITY))
+    least, most = total, total
+    if has_top_p & rule.top_p_after_top_k & (k < UNLIMITED):
+        least = _least_top_k_weight(row, top, rule, counted)
+    bound, is_done = floor, k < 0
+    while ~is_done:
+        key = _mix(key, tl.full([], -2, tl.int32))
+        column = _draw_ahead(row, masses, top, scale, bound, key, DTYPE)
+        bound = Bound(load_logits(row, column, True, DTYPE), column)
+        own = weights_of(bound.value, top, scale)
+        # Most draws pass even if every token in the groups that reach them is counted as ahead.
+        groups, weight = weigh_groups(row, masses, top, scale, Bound(bound.value, column + 1))
+        is_done = (groups * GROUP <= k) & (~has_top_p | (weight - own < rule.top_p * least))
+        if ~is_done:
+            ahead = weigh_ahead(row, work, top, scale, bound, DTYPE, THREADS, False)
+            count, weight = ahead[0], ahead[1]
+            masses = work.masses_ahead
+            if least < most:
+                least = tl.maximum(least, weight * tl.minimum(k / tl.maximum(count, 1), 1.0))
+                most = tl.minimum(most, weight + tl.maximum(k - count, 0) * own)
+                if (count < k) & (rule.top_p * least <= weight) & (weight < rule.top_p * most):
+                    least = weigh_kept(row, work, top, scale, counted, k, INFINITY, DTYPE, THREADS)[1]
+                    most = least
+            is_done = (count == 0) | ((count < k) & (~has_top_p | (weight < rule.top_p * least)))
+    return bound.column
+
+
+@triton.jit
+def _draw_filtered(
+    row: Record, work: Record, top: Value, rule: Record, key: Value,
+    DTYPE: tl.constexpr, THREADS: tl.constexpr,
+) -> Value:  # fmt: skip
+    floor, masses, total = min_p_floor(top, rule.min_p_gap), row.masses, 0.0
+    is_small = rule.top_k <= SMALL_K
+    if ~is_small | ((rule.top_p < 1) & ~rule.top_p_after_top_k):
+        total = weigh_groups(row, masses, top, rule.scale, min_p_floor(top, -INFINITY))[1]
+        if (rule.min_p_gap > -INFINITY) & (~is_small | rule.top_p_after_min_p):
+            weight = weigh_ahead(row, work, top, rule.scale, floor, DTYPE, THREADS, False)[1]
+            masses, total = work.masses_ahead, tl.where(rule.top_p_after_min_p, weight, total)
+    if is_small:
+        count = sort_best(row, work, top, rule.top_k, DTYPE, THREADS)
+        column = _draw_sorted(work, count, top, rule, floor, total, key)
+    elif (rule.top_p < 1) & (rule.top_p * total <= 1):  # The first token fills the nucleus.
+        column = first_column(row, top, DTYPE)
+    else:
+        column = _draw_by_rejection(row, work, masses, top, rule, floor, total, key, DTYPE, THREADS)
+    return column
+
+
+@triton.jit
+def draw_tokens(
+    call: Record, DTYPE: tl.constexpr, THREADS: tl.constexpr, FILTERS: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+) -> None:  # fmt: skip
+    """With OVERLAPS this kernel starts beside the last summaries, and waits for them inside."""
+    number = grid_entry()
+    if number >= call.mask.arrays.logits_rows:
+        return
+    row = open_row(call, number, DTYPE)
+    rule, key = read_rule(call.settings, number, row.columns), _row_key(call.settings, number)
+    if OVERLAPS:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+
+    top, token = find_top(row), tl.full([], -1, tl.int64)
+    if top > -INFINITY:
+        is_filtered = (rule.top_k < UNLIMITED) | (rule.top_p < 1) | (rule.min_p_gap > -INFINITY)
+        if (rule.scale == 0) | (top == INFINITY) | (rule.top_k == 1):
+            column = first_column(row, top, DTYPE)
+        elif FILTERS and is_filtered:
+            work = open_workspace(call.scratch, number, row)
+            column = _draw_filtered(row, work, top, rule, key, DTYPE, THREADS)
+        else:
+            everything = min_p_floor(top, -INFINITY)
+            column = _draw_ahead(row, row.masses, top, rule.scale, everything, key, DTYPE)
+        token = call.mask.geometry.vocab_offset + column.to(tl.int64)
+    tl.store(pointer(call.results.ids, tl.int64) + number, token)

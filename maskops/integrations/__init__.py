@@ -1,0 +1,1 @@
+"""Puts maskops into grammar libraries and serving engines that users cannot edit."""

@@ -1,0 +1,1 @@
+"""Process-wide state, the CUDA driver, and other libraries' private names."""
