@@ -140,7 +140,9 @@ def c_structs(record: Any) -> str:
         else f"long long {name}{'' if kind is int else [size_of(kind) // 8]};"
         for name, kind in fields.items()
     ]
-    return "".join(map(c_structs, nested)) + f"struct {record.__name__} {{ {' '.join(members)} }};\n"
+    return (
+        "".join(map(c_structs, nested)) + f"struct {record.__name__} {{ {' '.join(members)} }};\n"
+    )
 
 
 pack_arrays, pack_vector = packer(Arrays), packer(Vector)
@@ -148,7 +150,9 @@ NO_INDEX = pack_vector(0, 0, 0)
 NOTHING_LISTED = bytes(size_of(Listed))
 NO_INDICES = NO_INDEX + NO_INDEX + NOTHING_LISTED
 _pack_sampling = packer(tuple[Settings, Results])
-_pack_listed = [struct.Struct(f"{n}h{2 * (LISTED_ENTRIES - n)}x").pack for n in range(LISTED_ENTRIES + 1)]
+_pack_listed = [
+    struct.Struct(f"{n}h{2 * (LISTED_ENTRIES - n)}x").pack for n in range(LISTED_ENTRIES + 1)
+]
 
 
 def pack_geometry(spec: Spec) -> bytes:

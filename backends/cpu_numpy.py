@@ -39,7 +39,10 @@ class NumpyBackend(Backend):
             block_columns = max(1, min(columns, 32 * (_BLOCK_WORDS // most_rows)))
             for rows, mask_rows in _blocks(selection, _BLOCK_WORDS // word_count(block_columns)):
                 for column in range(0, columns, block_columns):
-                    place, token = (rows, slice(column, column + block_columns)), spec.vocab_offset + column
+                    place, token = (
+                        (rows, slice(column, column + block_columns)),
+                        spec.vocab_offset + column,
+                    )
                     block = bits[place]
                     masks = words_from(LIBRARY, HOST, words[mask_rows], token, block.shape[1])
                     (_blend_columns if by_column else _mask_block)(block, masks, fill)
@@ -55,8 +58,9 @@ def _blocks(selection: Selection, most_rows: int) -> Iterator[tuple[Any, Any]]:
     if selection.rows is not None and most_rows < _GATHERED_ROWS:
         most_rows = 1
     for start in range(0, selection.entries, most_rows):
-        yield _slice_or_array(rows[start : start + most_rows]), _slice_or_array(
-            mask_rows[start : start + most_rows]
+        yield (
+            _slice_or_array(rows[start : start + most_rows]),
+            _slice_or_array(mask_rows[start : start + most_rows]),
         )
 
 

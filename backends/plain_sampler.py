@@ -73,7 +73,9 @@ def row_settings(spec: Spec, sampling: Sampling, rows: int) -> RowSettings | Non
 
     def halves(value: Any) -> list[Array]:
         if isinstance(value, int):
-            return [column((half + 2**31) % 2**32 - 2**31, "int32") for half in (value, value >> 32)]
+            return [
+                column((half + 2**31) % 2**32 - 2**31, "int32") for half in (value, value >> 32)
+            ]
         wide = value.itemsize == 8 or "uint" not in str(value.dtype)
         return [column(value, "int32"), column(value >> 31 >> 1 if wide else 0, "int32")]
 

@@ -44,13 +44,19 @@ def staged(spec: Spec, prepare: Callable[[Spec], Launch], takes_addresses: bool 
     """
     library, device = spec.logits.library, spec.logits.device
     is_at_hand = spec.bitmask.device == device and spec.bitmask.library is library
-    if is_at_hand and not spec.has_foreign_inputs and HOST not in (spec.indices, spec.bitmask_indices):
+    if (
+        is_at_hand
+        and not spec.has_foreign_inputs
+        and HOST not in (spec.indices, spec.bitmask_indices)
+    ):
         return prepare(spec)
     if device.is_gpu:
         return _GpuStaging(spec, prepare, takes_addresses).launch
     launch = prepare(spec)
 
-    def launch_without_streams(logits: Array, bitmask: Array, selection: Selection, *rest: Any) -> Any:
+    def launch_without_streams(
+        logits: Array, bitmask: Array, selection: Selection, *rest: Any
+    ) -> Any:
         if not takes_addresses:
             bitmask = library.adopt(bitmask, spec.bitmask, device)
         if not (takes_addresses and lists_fit_arguments(selection)):
@@ -61,7 +67,9 @@ def staged(spec: Spec, prepare: Callable[[Spec], Launch], takes_addresses: bool 
 
 
 class _GpuStaging:
-    def __init__(self, spec: Spec, prepare: Callable[[Spec], Launch], takes_addresses: bool) -> None:
+    def __init__(
+        self, spec: Spec, prepare: Callable[[Spec], Launch], takes_addresses: bool
+    ) -> None:
         self._spec, self._library, self._device = spec, spec.logits.library, spec.logits.device
         self._streams, self._takes_addresses = self._library.streams(self._device), takes_addresses
         bitmask, packed = spec.bitmask, spec.bitmask.contiguous(spec.bitmask.width)
@@ -70,11 +78,18 @@ class _GpuStaging:
         self._reads_pinned = takes_addresses and self._device.kind == "cuda"
         self._is_word_aligned = bitmask.column_stride == 4 and bitmask.row_stride % 4 == 0
         self._is_packed = bitmask.column_stride == 4 and bitmask.row_stride in (0, self._row_bytes)
-        self._may_borrow_tiny = self._is_on_host and spec.non_blocking and not spec.has_foreign_inputs
+        self._may_borrow_tiny = (
+            self._is_on_host and spec.non_blocking and not spec.has_foreign_inputs
+        )
 
         self._on_given = prepare(spec)
         if self._is_on_host:
-            self._on_pinned_copy = prepare(replace(spec, bitmask=packed._replace(library=library_named(self._streams.pinned_library))))
+            self._on_pinned_copy = prepare(
+                replace(
+                    spec,
+                    bitmask=packed._replace(library=library_named(self._streams.pinned_library)),
+                )
+            )
         if self._is_on_host or bitmask.library is not self._library:
             own = packed._replace(library=self._library, device=self._device)
             self._on_device_copy = prepare(replace(spec, bitmask=own))
@@ -94,7 +109,9 @@ class _GpuStaging:
         with self._streams.host_work():
             launch, words, borrowed, must_finish = self._on_given, bitmask, False, False
             if self._is_on_host:
-                launch, words, selection, borrowed, must_finish = self._from_host(bitmask, selection)
+                launch, words, selection, borrowed, must_finish = self._from_host(
+                    bitmask, selection
+                )
             elif self._spec.bitmask.library is not self._library:
                 bitmask = adopted(bitmask, self._library, self._device)
                 with self._library.using(self._device):
@@ -116,7 +133,9 @@ class _GpuStaging:
 
     def _captured(self, bitmask: Array, selection: Selection) -> Array:
         if not self._is_on_host:
-            return bitmask if self._takes_addresses else adopted(bitmask, self._library, self._device)
+            return (
+                bitmask if self._takes_addresses else adopted(bitmask, self._library, self._device)
+            )
         if not (self._spec.non_blocking and self._is_pinned(bitmask, selection)):
             refuse_capture(self._spec)
         _captured_bitmasks[self._spec.bitmask.library.address(bitmask)] = bitmask
@@ -146,7 +165,9 @@ class _GpuStaging:
         may_wait = is_idle and used_bytes >= _LARGE_BYTES
         may_borrow = self._spec.non_blocking or may_wait
         is_sparse = _SPARSE * entries < rows
-        is_whole = self._is_packed and not is_sparse and (rows == 1 or self._spec.bitmask.row_stride)
+        is_whole = (
+            self._is_packed and not is_sparse and (rows == 1 or self._spec.bitmask.row_stride)
+        )
 
         if may_borrow and self._is_pinned(bitmask, selection):
             must_finish = not self._spec.non_blocking
@@ -189,7 +210,9 @@ def _with_own_indices(selection: Selection, spec: Spec) -> Selection:
     def own(index: Index) -> Index:
         if index is None:
             return None
-        array = adopted(np.array(index, np.int64) if type(index) is list else index[0], library, device)
+        array = adopted(
+            np.array(index, np.int64) if type(index) is list else index[0], library, device
+        )
         return DeviceIndex(array, layout_of(array))
 
     return Selection(*selection[:3], own(selection.rows), own(selection.mask_rows))

@@ -143,7 +143,9 @@ def _masked(text: str) -> int | None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="maskops", description="Masking and sampling for LLM decoding.")
+    parser = argparse.ArgumentParser(
+        prog="maskops", description="Masking and sampling for LLM decoding."
+    )
     parser.add_argument("--version", action="version", version=f"maskops {__version__}")
     commands = parser.add_subparsers(required=True, metavar="command")
     commands.add_parser("info", help="versions, devices, backends, table").set_defaults(run=info)

@@ -232,7 +232,11 @@ def sample_rows(pointer: Any) -> int:
     call = _load_call(pointer)
     arrays, geometry, budget = call.mask.arrays, call.mask.geometry, call.share.budget
     number, stop = own_entries(call.share)
-    fill, columns, groups = as_logit(pointer, geometry.fill), geometry.columns, -(-geometry.columns // GROUP)
+    fill, columns, groups = (
+        as_logit(pointer, geometry.fill),
+        geometry.columns,
+        -(-geometry.columns // GROUP),
+    )
     # Only the pages that a row's list reaches are ever touched.
     scratch = Scratch(
         np.empty(groups), np.empty(groups), np.empty(columns), np.empty(columns, np.int32),

@@ -281,7 +281,9 @@ def _fold(builder: Any, vector: Any, combine: Any) -> Any:
 @intrinsic
 def lane_at(typing: Any, lanes: Any, place: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return context.cast(builder, builder.extract_element(*arguments), lanes.scalar, types.float64)
+        return context.cast(
+            builder, builder.extract_element(*arguments), lanes.scalar, types.float64
+        )
 
     return types.float64(lanes, types.int64), emit
 
@@ -295,12 +297,18 @@ def lanes_ahead(typing: Any, lanes: Any, value: Any, ties: Any) -> Any:
         rounded = context.cast(builder, exact, types.float64, lanes.scalar)
         above, at_least = (
             builder.zext(builder.bitcast(flags, _I32), tie_bits.type)
-            for flags in (builder.fcmp_ordered(op, values, _splat(builder, rounded)) for op in (">", ">="))
+            for flags in (
+                builder.fcmp_ordered(op, values, _splat(builder, rounded)) for op in (">", ">=")
+            )
         )
         # Where rounding has moved the value, lanes that equal the rounded one are no ties.
         back = context.cast(builder, rounded, lanes.scalar, types.float64)
-        tie_bits = builder.select(builder.fcmp_ordered(">", back, exact), tie_bits.type(-1), tie_bits)
-        tie_bits = builder.select(builder.fcmp_ordered("<", back, exact), tie_bits.type(0), tie_bits)
+        tie_bits = builder.select(
+            builder.fcmp_ordered(">", back, exact), tie_bits.type(-1), tie_bits
+        )
+        tie_bits = builder.select(
+            builder.fcmp_ordered("<", back, exact), tie_bits.type(0), tie_bits
+        )
         return builder.or_(above, builder.and_(at_least, tie_bits))
 
     return types.int64(lanes, types.float64, types.int64), emit

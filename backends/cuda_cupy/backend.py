@@ -55,7 +55,9 @@ class CupyBackend(GpuBackend):
         MaskTile(4, 16, 8, 1),
     )
 
-    def mask_kernel(self, device: Device, itemsize: int, tile: MaskTile, variant: Variant) -> Kernel:
+    def mask_kernel(
+        self, device: Device, itemsize: int, tile: MaskTile, variant: Variant
+    ) -> Kernel:
         return _mask_kernel(device, itemsize, tile, variant)
 
 

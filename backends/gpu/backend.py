@@ -77,7 +77,9 @@ class GpuBackend(Backend):
     """The setting under which the compiler runs kernels on the host, if it is on."""
 
     @abstractmethod
-    def mask_kernel(self, device: Device, itemsize: int, tile: MaskTile, variant: Variant) -> Kernel:
+    def mask_kernel(
+        self, device: Device, itemsize: int, tile: MaskTile, variant: Variant
+    ) -> Kernel:
         """A kernel that takes `MaskArguments`. Cached."""
 
     def unsupported(self, spec: Spec) -> list[str]:

@@ -54,7 +54,9 @@ class NumbaCudaBackend(GpuBackend):
         MaskTile(4, 16, 8, 1),
     )
 
-    def mask_kernel(self, device: Device, itemsize: int, tile: MaskTile, variant: Variant) -> Kernel:
+    def mask_kernel(
+        self, device: Device, itemsize: int, tile: MaskTile, variant: Variant
+    ) -> Kernel:
         return _mask_kernel(device, itemsize, tile, variant >= Variant.ALIGNED)
 
 

@@ -37,7 +37,9 @@ def _masker(spec: Spec) -> Masker:
     def mask(logits: Array, bitmask: Array, selection: Selection) -> None:
         logits, words = as_rows(logits), signed_words(LIBRARY, as_rows(bitmask))
         if not spec.has_indices:
-            words = words[: selection.entries] if selection.bitmask_rows > selection.entries else words
+            words = (
+                words[: selection.entries] if selection.bitmask_rows > selection.entries else words
+            )
             blend(logits, _words_of_columns(words, spec))
             return
         rows, words = _selected(spec, words, selection)

@@ -14,7 +14,6 @@ from maskops.contract.spec import Spec
 from maskops.runtime import internals
 from maskops.runtime.process import warn_once
 
-
 _MOST_ELEMENTS = 2**30
 """The graphs index in 32 bits."""
 
@@ -42,7 +41,9 @@ class _Kernel:
         self._graphs: dict[bool, Array] = {}
         lane = int.from_bytes(fill.to_bytes(itemsize, "little") * group, "little", signed=True)
         with torch.inference_mode(False):
-            self.bit_values = 1 << torch.arange(0, 32, group, dtype=torch.int32, device=self._device)
+            self.bit_values = 1 << torch.arange(
+                0, 32, group, dtype=torch.int32, device=self._device
+            )
             self.fill = torch.full((1,), lane, dtype=self.dtype, device=self._device)
         if self.fill.is_cuda:
             LIBRARY.to_numpy(self.fill)  # Finished now, for whichever stream reads them.
@@ -65,13 +66,17 @@ class _Kernel:
             # Under -W error, torch's own warnings would stop the compile.
             with warnings.catch_warnings(), torch.inference_mode(False), torch.no_grad():
                 warnings.simplefilter("ignore")
-                lanes = torch.empty(rows, self._width * whole + 6, dtype=self.dtype, device=self._device)
+                lanes = torch.empty(
+                    rows, self._width * whole + 6, dtype=self.dtype, device=self._device
+                )
                 words = torch.empty(rows, whole + 2, dtype=torch.int32, device=self._device)
                 lanes, words = lanes[:, :-6].unflatten(1, (whole, -1)), words[:, :-2]
                 if is_flat:
                     lanes, words = lanes[0], words[0]
                 arrays = lanes.detach(), words.detach(), self.bit_values, self.fill
-                traced = make_fx(lambda *given: self._traced(*given), tracing_mode="symbolic")(*arrays)
+                traced = make_fx(lambda *given: self._traced(*given), tracing_mode="symbolic")(
+                    *arrays
+                )
                 inputs = [node.meta["val"] for node in traced.graph.find_nodes(op="placeholder")]
                 graph = internals.inductor_compile(traced, inputs)
                 graph(*arrays)  # Loads the kernel now, not at the first request.

@@ -97,5 +97,3 @@ def busy_steps(words: Value, STEPS: tl.constexpr) -> Value:
     """Bit s is set where step s has a word other than 0."""
     step = tl.arange(0, words.numel) // (words.numel // STEPS)
     return tl.reduce_or(tl.where(words != 0, 1 << step, 0), 0)
-
-

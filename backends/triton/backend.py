@@ -41,7 +41,9 @@ class TritonBackend(GpuBackend):
     def tiles(self, operation: OperationName) -> list[Tile]:
         return _CHOOSE_TILES if operation == "choose" else super().tiles(operation)
 
-    def mask_kernel(self, device: Device, itemsize: int, tile: MaskTile, variant: Variant) -> Kernel:
+    def mask_kernel(
+        self, device: Device, itemsize: int, tile: MaskTile, variant: Variant
+    ) -> Kernel:
         return launch.load(
             device,
             mask_logits,

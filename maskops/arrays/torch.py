@@ -13,7 +13,15 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from maskops.arrays.library import HOST, Array, Device, Layout, Library, ScratchAllocator, row_and_column_strides
+from maskops.arrays.library import (
+    HOST,
+    Array,
+    Device,
+    Layout,
+    Library,
+    ScratchAllocator,
+    row_and_column_strides,
+)
 from maskops.arrays.lookup import adopted, optional_signature, to_numpy
 from maskops.arrays.streams import Streams
 from maskops.runtime import internals, process
@@ -227,7 +235,11 @@ class TorchLibrary(Library):
         with_tensors = super().scratch_allocator(device)
         if not device.is_gpu:
             return with_tensors
-        allocate, free, current = internals.raw_alloc, internals.raw_free, internals.current_cuda_device
+        allocate, free, current = (
+            internals.raw_alloc,
+            internals.raw_free,
+            internals.current_cuda_device,
+        )
 
         def run(size: int, stream: int, use: Callable[..., None], *rest: Any) -> None:
             """The same allocator, without the cost of a tensor."""

@@ -75,7 +75,9 @@ class Inputs:
     def _settings(self) -> dict[str, Array]:
         batch, cycle = self.workload.batch, FILTERS[self.workload.filters]
         settings = {"seed": np.arange(batch) + 1000, "step": np.arange(batch) * 7}
-        for (name, off), values in zip(RowSettings._field_defaults.items(), zip(*cycle, strict=True), strict=True):
+        for (name, off), values in zip(
+            RowSettings._field_defaults.items(), zip(*cycle, strict=True), strict=True
+        ):
             if name == "temperature" or set(values) != {off}:
                 settings[name] = np.resize(values, batch).astype("i4" if name == "top_k" else "f4")
         return {name: self._placed(values) for name, values in settings.items()}
@@ -106,7 +108,9 @@ class Inputs:
             passes &= (is_ahead.sum(axis=1) < settings["top_k"]) | (settings["top_k"] == 0)
         if "top_p" in settings:
             weights = self.library.module.exp(self.library.cast(masked - best[:, None], "float32"))
-            passes &= (weights * is_ahead).sum(axis=1) < (settings["top_p"] + 0.02) * weights.sum(axis=1)
+            passes &= (weights * is_ahead).sum(axis=1) < (settings["top_p"] + 0.02) * weights.sum(
+                axis=1
+            )
         if "min_p" in settings:
             passes &= self.library.module.exp(chosen - best) >= settings["min_p"] ** 1.3
         return passes

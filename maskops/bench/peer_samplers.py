@@ -46,7 +46,9 @@ def bind_torch(workload: Workload, step: Step) -> Callable[[], Array] | None:
     def sample() -> Array:
         values, ids = logits, None
         if top_k or top_p < 1:
-            values, ids = logits.topk(min(top_k, workload.vocab)) if top_k else logits.sort(descending=True)
+            values, ids = (
+                logits.topk(min(top_k, workload.vocab)) if top_k else logits.sort(descending=True)
+            )
         values = values.float() / temperature
         if top_p < 1:
             shares = values.softmax(-1)
@@ -86,10 +88,14 @@ def bind_vllm(is_seeded: bool, workload: Workload, step: Step) -> Callable[[], A
     kernel, grid = internals.vllm_mask_kernel, (batch, -(-vocab // _VLLM_BLOCK))
 
     def mask() -> None:
-        kernel[grid](logits, logits.stride(0), rows, rows, bitmask, bitmask.stride(0), vocab, MASK_STRIDE=1)
+        kernel[grid](
+            logits, logits.stride(0), rows, rows, bitmask, bitmask.stride(0), vocab, MASK_STRIDE=1
+        )
 
     if workload.task == "mask":
-        is_its_call = workload.suite == "busy" or (workload.source == "device" and workload.every == 1)
+        is_its_call = workload.suite == "busy" or (
+            workload.source == "device" and workload.every == 1
+        )
         return mask if is_its_call and not is_seeded else None
     if not _is_compared(workload):
         return None

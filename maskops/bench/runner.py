@@ -12,11 +12,11 @@ from statistics import median
 from tqdm import tqdm
 
 import maskops
+from maskops.arrays.library import HOST, Device, Library
 from maskops.bench.contenders import Call, Contender
 from maskops.bench.inputs import Inputs
 from maskops.bench.timing import measure, memory_floor
 from maskops.bench.workloads import Recording, Workload
-from maskops.arrays.library import HOST, Device, Library
 from maskops.runtime import internals
 
 _TURNS = 5

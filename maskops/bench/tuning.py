@@ -22,7 +22,14 @@ from maskops.contract.spec import describe
 from maskops.dispatch import registry
 from maskops.dispatch.operations import CHOOSE, MASK, Operation
 from maskops.dispatch.selector import Choice, attempt, refusal
-from maskops.dispatch.table.format import MASKED_COUNTS, MEASURED_VOCAB, UNKNOWN, Cell, Rank, Section
+from maskops.dispatch.table.format import (
+    MASKED_COUNTS,
+    MEASURED_VOCAB,
+    UNKNOWN,
+    Cell,
+    Rank,
+    Section,
+)
 from maskops.dispatch.table.sources import hardware_name
 
 GPU_BATCHES = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 4096)
@@ -65,9 +72,13 @@ def tune(
     operations: Sequence[Operation] = (MASK, CHOOSE),
 ) -> Section:
     @cache
-    def times(operation: Operation, dtype: str, batch: int, masked: Any = None, **rest: Any) -> Times:
+    def times(
+        operation: Operation, dtype: str, batch: int, masked: Any = None, **rest: Any
+    ) -> Times:
         vocab = recording.vocab if masked is None else MEASURED_VOCAB
-        inputs = Inputs(Workload("tune", dtype, batch, masked, vocab, **rest), recording, library, device)
+        inputs = Inputs(
+            Workload("tune", dtype, batch, masked, vocab, **rest), recording, library, device
+        )
         return dict(_measure_all(operation, inputs, seconds))
 
     itemsizes = {"float32": 4, "bfloat16" if library.name == "torch" else "float16": 2}
@@ -76,8 +87,12 @@ def tune(
     for dtype, batch in tqdm(points, desc=f"tune {device}", unit="cell", leave=False, disable=None):
         for operation in operations:
             for masked, workloads in _COLUMNS[operation].items():
-                weighted = [(n, times(operation, dtype, batch, **fields)) for n, fields in workloads]
-                cells.append(Cell(operation.name, itemsizes[dtype], batch, masked, _ranking(weighted)))
+                weighted = [
+                    (n, times(operation, dtype, batch, **fields)) for n, fields in workloads
+                ]
+                cells.append(
+                    Cell(operation.name, itemsizes[dtype], batch, masked, _ranking(weighted))
+                )
     return Section(device.kind, hardware_name(library, device), versions(), tuple(cells))
 
 
@@ -87,7 +102,9 @@ def _measure_all(
     (step,), settings = inputs.steps, inputs.settings
     features, rest = frozenset[str](), []
     if not operation.writes:
-        features = features_of(**{name: settings[name] for name in settings.keys() - {'seed', 'step'}})
+        features = features_of(
+            **{name: settings[name] for name in settings.keys() - {"seed", "step"}}
+        )
         rest = [Sampling(**settings)]
     spec = describe(step.logits, step.bitmask, sampling=features)
     selection = every_row(*[len(step.logits)] * 2)

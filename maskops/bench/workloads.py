@@ -196,7 +196,11 @@ def suite_workloads(
     elif suite == "busy":
         variants = [{"source": s} for s in ("pinned, non_blocking", "pageable")]
     elif suite == "sampler":
-        variants = [f | extra for extra in (dict[str, Any](), {"source": "none"}, {"logprobs": 5}) for f in filtered]
+        variants = [
+            f | extra
+            for extra in (dict[str, Any](), {"source": "none"}, {"logprobs": 5})
+            for f in filtered
+        ]
     elif suite == "sampler-idle":
         variants = filtered
     elif suite == "sampler-hard":

@@ -59,7 +59,9 @@ def features_of(
 ) -> frozenset[str]:  # fmt: skip
     """The features that these unchecked keywords may use."""
     draws = type(temperature) not in (float, int) or temperature != 0
-    return _features(draws, top_k is not None, top_p is not None, min_p is not None, logprobs is not None)
+    return _features(
+        draws, top_k is not None, top_p is not None, min_p is not None, logprobs is not None
+    )
 
 
 @cache

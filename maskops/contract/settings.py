@@ -152,8 +152,12 @@ class SettingsReader:
         if isinstance(value, (list, tuple, range)):
             entries = [self._seed_if_none(entry) for entry in value] if is_seed else value
             value = np.array([setting.number(entry) for entry in entries], setting.dtype)
-        layout = layout_of(value, setting.name, "a number, or a list or array with one for each row")
-        if layout.dtype not in _INTEGERS and not (is_real and layout.dtype in NEGATIVE_INFINITY_BITS):
+        layout = layout_of(
+            value, setting.name, "a number, or a list or array with one for each row"
+        )
+        if layout.dtype not in _INTEGERS and not (
+            is_real and layout.dtype in NEGATIVE_INFINITY_BITS
+        ):
             expected = "real numbers" if is_real else "integers"
             raise TypeError(f"{setting.name} has dtype {layout.dtype}; expected {expected}")
         shape = tuple(value.shape)
@@ -191,7 +195,10 @@ class SettingsReader:
             return value
         if (self._is_floats if dtype == "float32" else self._is_integers)(value, length):
             return value
-        shared, vector = library.adopt(value, layout, device), library.empty((length,), dtype, device)
+        shared, vector = (
+            library.adopt(value, layout, device),
+            library.empty((length,), dtype, device),
+        )
         with library.using(device):
             vector[...] = library.cast(shared, dtype)
         if layout.library is not library and not library.is_capturing(device):
@@ -205,7 +212,9 @@ def _are_in_range(values: Sequence[Any]) -> bool:
     for setting, value in zip(_SETTINGS[:4], values, strict=False):
         if type(value) not in (int, float) and (entries := value.tolist()):
             most = setting.clamp or setting.most
-            if not setting.least <= min(entries) <= max(entries) <= most or math.isnan(sum(entries)):
+            if not setting.least <= min(entries) <= max(entries) <= most or math.isnan(
+                sum(entries)
+            ):
                 return False
     return True
 

@@ -30,12 +30,18 @@ def devices() -> dict[Device, Library]:
     return found
 
 
-def backend_problems(library: Library, device: Device, only: Collection[str] | None = None) -> dict[str, str | None]:
+def backend_problems(
+    library: Library, device: Device, only: Collection[str] | None = None
+) -> dict[str, str | None]:
     """For each backend, why it cannot mask float32 on this device; None after a right answer."""
     logits = Layout(library, device, "float32", 4, 32, 128, 4)
     spec = Spec(logits, Layout(library, device, "int32", 4, 1, 4, 4), 32)
     with setup_lock:
-        outcomes = {entry.name: attempt(entry, MASK, spec, None) for entry in registry.entries() if only is None or entry.name in only}
+        outcomes = {
+            entry.name: attempt(entry, MASK, spec, None)
+            for entry in registry.entries()
+            if only is None or entry.name in only
+        }
     return {
         name: None if isinstance(outcome, Choice) else outcome.reason
         for name, outcome in outcomes.items()

@@ -61,7 +61,10 @@ def resolve(
 ) -> tuple[Plan, Selection]:
     """Writes nothing."""
     spec, selection = checked_call(logits, bitmask, options, sampling)
-    for name, array, layout in (("logits", logits, spec.logits), ("bitmask", bitmask, spec.bitmask)):
+    for name, array, layout in (
+        ("logits", logits, spec.logits),
+        ("bitmask", bitmask, spec.bitmask),
+    ):
         if array is not None and 0 not in array.shape and layout.library.lacks_memory(array):
             raise ValueError(f"{name} has no memory behind it; expected an ordinary tensor")
     if operation.writes:

@@ -15,13 +15,13 @@ from maskops.backends.plain_sampler import RowSettings, row_settings, sample_mas
 from maskops.backends.words import signed_words, words_from
 from maskops.contract.backend import BackendError
 from maskops.contract.options import Options
+from maskops.contract.results import nothing_sampled, only_row
 from maskops.contract.sampling import Sampled, Sampling
 from maskops.contract.selection import DeviceIndex, Selection
 from maskops.contract.settings import SettingsReader
 from maskops.contract.spec import Spec
 from maskops.dispatch.plans import checked_call
 from maskops.dispatch.registry import canonical
-from maskops.contract.results import nothing_sampled, only_row
 from maskops.runtime.process import CACHE_SIZE, remember
 
 _BIT_VALUES = (1 << np.arange(32, dtype=np.uint32)).view(np.int32)
@@ -48,7 +48,11 @@ def mask(logits: Array, bitmask: Array, options: dict[str, Any]) -> Array:
 
 
 def sample(
-    logits: Array, bitmask: Array, options: Options, features: frozenset[str], given: tuple[Any, ...]
+    logits: Array,
+    bitmask: Array,
+    options: Options,
+    features: frozenset[str],
+    given: tuple[Any, ...],
 ) -> Any:
     spec, selection, arrays = _checked(logits, bitmask, options, features)
     rows, (_, _, _, _, seed, *_) = selection.logits_rows, given
@@ -123,7 +127,9 @@ def _masked(
         bans = library.full((spare + 1, *is_allowed.shape[1:]), 0, "int32", device)
         is_allowed = bans.at[targets].add(library.cast(~is_allowed, "int32"))[:spare] == 0
     if spec.columns == spec.logits.width == 32 * words.shape[1]:
-        return xp.where(is_allowed, values.reshape(is_allowed.shape), -math.inf).reshape(logits.shape)
+        return xp.where(is_allowed, values.reshape(is_allowed.shape), -math.inf).reshape(
+            logits.shape
+        )
     is_allowed = is_allowed.reshape(len(values), -1)[:, : spec.columns]
     masked = xp.where(is_allowed, values[:, : spec.columns], -math.inf)
     return xp.concatenate([masked, values[:, spec.columns :]], axis=1).reshape(logits.shape)

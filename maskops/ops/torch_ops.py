@@ -75,7 +75,10 @@ def _sample(
     ) -> Any:  # fmt: skip
         numbers = temperature, top_k, top_p, min_p, seed_number, step
         tensors = temperatures, top_ks, top_ps, min_ps, seed, steps
-        given = [number if tensor is None else tensor for number, tensor in zip(numbers, tensors, strict=True)]
+        given = [
+            number if tensor is None else tensor
+            for number, tensor in zip(numbers, tensors, strict=True)
+        ]
         features = features_of(*given[:4], logprobs=logprobs)  # type: ignore[misc]
         keywords = *given, top_p_after.split(), logprobs, logprobs_after
         return _run(features, keywords, logits, bitmask, *options)

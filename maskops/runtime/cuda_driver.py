@@ -194,7 +194,9 @@ class Gpu:
         """Loads a cubin or PTX kernel. Arguments shorter than `argument_bytes` end in zeros."""
         with HostWork(self.ordinal), self.made_current():
             module = create("cuModuleLoadData", image)
-            function = c_void_p.from_param(create("cuModuleGetFunction", module, name.encode()).value)
+            function = c_void_p.from_param(
+                create("cuModuleGetFunction", module, name.encode()).value
+            )
         pack = struct.Struct(f"{_LAUNCH_CONFIG}N{argument_bytes}s").pack_into
         block = struct.pack("4I", threads, 1, 1, shared_bytes)
         attributes = struct.pack("PI", ctypes.addressof(_START_EARLY), starts_early)

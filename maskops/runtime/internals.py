@@ -35,7 +35,10 @@ NAMES: dict[str, tuple[str, str | Callable[..., Any] | None]] = {
     "raw_cuda_stream": ("torch:_C._cuda_getCurrentRawStream", _current_stream),
     "current_cuda_device": ("torch:_C._cuda_getDevice", "torch:cuda.current_device"),
     "raw_alloc": ("torch:_C._cuda_cudaCachingAllocator_raw_alloc", _allocate),
-    "raw_free": ("torch:_C._cuda_cudaCachingAllocator_raw_delete", "torch:cuda.caching_allocator_delete"),
+    "raw_free": (
+        "torch:_C._cuda_cudaCachingAllocator_raw_delete",
+        "torch:cuda.caching_allocator_delete",
+    ),
     "increment_version": ("torch:_C._increment_version", "torch:autograd.graph.increment_version"),
     "is_jit_tracing": ("torch:_C._is_tracing", "torch:jit.is_tracing"),
     "count_dispatch_modes": ("torch:_C._len_torch_dispatch_stack", None),
@@ -47,7 +50,10 @@ NAMES: dict[str, tuple[str, str | Callable[..., Any] | None]] = {
     "torch_library_path": ("torch:_C.__file__", None),
     "dynamo_config": ("torch._dynamo:config", None),
     "inductor_compile": ("torch._inductor:compile", None),
-    "vllm_mask_kernel": ("vllm.v1.worker.gpu.structured_outputs:_apply_grammar_bitmask_kernel", None),
+    "vllm_mask_kernel": (
+        "vllm.v1.worker.gpu.structured_outputs:_apply_grammar_bitmask_kernel",
+        None,
+    ),
     "spin_gpu": ("torch:cuda._sleep", None),
 }
 

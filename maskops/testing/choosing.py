@@ -73,13 +73,23 @@ class ChoosingTests(Target):
 
     def test_rows_with_no_candidate_or_a_nan_fail_alone(self) -> None:
         values = np.zeros((4, 64), np.float32)
-        values[0, [9, 20]], values[1, 20], values[2, 30], values[3, 20] = -math.inf, *[math.nan] * 2, 99
+        values[0, [9, 20]], values[1, 20], values[2, 30], values[3, 20] = (
+            -math.inf,
+            *[math.nan] * 2,
+            99,
+        )
         allowed = np.isin(np.arange(64), [9, 20])[None].repeat(4, axis=0)
         arrays = self.array(values), self.array(pack_token_bitmask(allowed))
         assert to_numpy(masked_argmax(*arrays, backend=self.backend)).tolist() == [-1, -1, 9, 20]
         drawn = masked_sample(*arrays, top_p=0.3, logprobs=1, backend=self.backend)
-        assert to_numpy(drawn.ids).tolist() == to_numpy(drawn.top_ids)[:, 0].tolist() == [-1, -1, 9, 20]
-        np.testing.assert_allclose(to_numpy(drawn.logprobs), [-math.inf, -math.inf, -math.log(2), 0], atol=1e-6)
+        assert (
+            to_numpy(drawn.ids).tolist()
+            == to_numpy(drawn.top_ids)[:, 0].tolist()
+            == [-1, -1, 9, 20]
+        )
+        np.testing.assert_allclose(
+            to_numpy(drawn.logprobs), [-math.inf, -math.inf, -math.log(2), 0], atol=1e-6
+        )
 
     def test_padding_columns_are_never_chosen(self) -> None:
         values = np.zeros((2, 1056), np.float32)

@@ -103,14 +103,18 @@ class DrawTests(Target):
         assert ranks.max() < possibly_kept
         if not self.emulated:
             shares = np.exp(log_weights[:kept]) / np.exp(log_weights[:kept]).sum()
-            bins = np.unique((16 * (np.cumsum(shares) - shares)).astype(int), return_inverse=True)[1]
+            bins = np.unique((16 * (np.cumsum(shares) - shares)).astype(int), return_inverse=True)[
+                1
+            ]
             _assert_fits(np.bincount(bins[ranks.clip(max=kept - 1)]), np.bincount(bins, shares))
 
     def test_a_long_tail_keeps_its_share(self) -> None:
         if self.place == HOST:
             pytest.skip("too slow without a GPU")
         logits = np.r_[0, np.full(131_071, -20)]
-        draws = [self.draws(logits, logits < 1, 2000, "bfloat16", seed=1, step=n) for n in range(200)]
+        draws = [
+            self.draws(logits, logits < 1, 2000, "bfloat16", seed=1, step=n) for n in range(200)
+        ]
         assert 60 < np.count_nonzero(draws) < 160  # 108 are due.
 
     def test_steps_of_one_seed_are_independent(self) -> None:
@@ -131,7 +135,9 @@ class DrawTests(Target):
         settings = random_settings(rng, rows) | {"seed": rng.integers(-(2**63), 2**63, rows)}
         settings["step"] = rng.integers(0, 2**40, rows)
 
-        def draw(picks: Array, arrangement: str = "contiguous", shift: int = 0, **extra: Any) -> Any:
+        def draw(
+            picks: Array, arrangement: str = "contiguous", shift: int = 0, **extra: Any
+        ) -> Any:
             values = Guarded(logits[picks].astype(DTYPES[dtype]), arrangement, 64 + shift, 64)
             own = {name: self.array(column[picks]) for name, column in settings.items()}
             placed = values.place(self.library, self.place, dtype), self.array(bitmask[picks])

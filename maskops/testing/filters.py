@@ -67,7 +67,9 @@ def assert_row_matches(
 
 
 class FilterTests(Target):
-    def kept(self, logits: Array, allowed: Array = None, dtype: str = "float32", **settings: Any) -> Any:
+    def kept(
+        self, logits: Array, allowed: Array = None, dtype: str = "float32", **settings: Any
+    ) -> Any:
         """One row's kept tokens, best first."""
         bitmask = None if allowed is None else self.array(pack_token_bitmask(allowed))
         result = masked_sample(
@@ -86,7 +88,9 @@ class FilterTests(Target):
         calls = calls[: 2 if self.emulated else None if after == "filters" else 4]
         for number, (width, count) in enumerate(calls):
             rows = 3 if self.emulated else 40 if width < 10_000 or self.place != HOST else 6
-            values = np.stack([shaped_logits(rng, s, width, dtype) for s in rng.choice(SHAPES, rows)])
+            values = np.stack(
+                [shaped_logits(rng, s, width, dtype) for s in rng.choice(SHAPES, rows)]
+            )
             allowed = rng.random((rows, width)) < rng.choice([1, 1, 0.9, 0.3, 0.001], (rows, 1))
             settings, order = random_settings(rng, rows), ORDERS[(number + len(dtype)) % 4]
             result = masked_sample(
@@ -100,7 +104,9 @@ class FilterTests(Target):
             for row in range(rows):
                 own = {name: column[row].item() for name, column in settings.items()}
                 got = Sampled(*(array[row] for array in arrays))
-                assert_row_matches(got, values[row], allowed[row], own | {"top_p_after": order}, after)
+                assert_row_matches(
+                    got, values[row], allowed[row], own | {"top_p_after": order}, after
+                )
 
     @pytest.mark.parametrize(("top_p", "count"), [(0, 1), (1e-8, 1), (0.8, 2), (1, 3)])
     def test_top_p_among_fewer_tokens_than_top_k(self, top_p: float, count: int) -> None:

@@ -88,7 +88,11 @@ def tile_cases(target: Target, operation: Operation) -> Iterator[tuple[Any, Call
             options = Options(indices=listed, vocab_offset=offset)
             spec = describe(call.logits, call.bitmask, options, sampling)
             selection = select_rows(listed, None, rows, rows)
-            yield operation.prepare(backend, spec, tile), call, (call.logits, call.bitmask, selection)
+            yield (
+                operation.prepare(backend, spec, tile),
+                call,
+                (call.logits, call.bitmask, selection),
+            )
 
 
 class MaskingTests(Target):

@@ -17,7 +17,8 @@ def test_the_cuda_source_compiles_with_no_headers(itemsize):
     for tile, variant in product(BACKEND.mask_tiles, Variant):
         _, program = nvrtc.nvrtcCreateProgram(source().encode(), b"mask.cu", 0, [], [])
         options = [
-            text.encode() for text in (*compiler_options(itemsize, tile, variant), "-arch=compute_75")
+            text.encode()
+            for text in (*compiler_options(itemsize, tile, variant), "-arch=compute_75")
         ]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]

@@ -9,7 +9,15 @@ from functools import partial
 
 import pytest
 import torch
-from support import DRIVER_BACKENDS, GPU_BACKENDS, keep_busy, masked, needs, random_bitmask, run_python
+from support import (
+    DRIVER_BACKENDS,
+    GPU_BACKENDS,
+    keep_busy,
+    masked,
+    needs,
+    random_bitmask,
+    run_python,
+)
 
 import maskops
 from maskops import apply_token_bitmask_inplace as apply

@@ -34,7 +34,10 @@ def test_bench_writes_markdown_json_and_a_plot(tmp_path, capsys):
     }
     outputs = [text for name, path in files.items() for text in (f"--{name}", str(path))]
     assert (
-        main(["bench", *QUICK, "--suite", "all", "--only", "auto", "xgrammar-cpu", "torch", *outputs]) == 0
+        main(
+            ["bench", *QUICK, "--suite", "all", "--only", "auto", "xgrammar-cpu", "torch", *outputs]
+        )
+        == 0
     )
     assert files["markdown"].read_text(encoding="utf-8").strip() == capsys.readouterr().out.strip()
     assert files["plot"].read_bytes().startswith(b"\x89PNG")

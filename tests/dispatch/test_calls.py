@@ -38,7 +38,9 @@ def test_a_repeated_call_hits_the_cache_and_reads_its_own_indices(
             if mask_row != -1:
                 expected[row] = masked(expected[row], words[int(mask_row)])
         settings = {"temperature": 0.5 + number, "top_k": torch.ones(4, device=device).int()}
-        assert torch.equal(maskops.masked_sample(logits, bitmask, **settings, **options), expected.argmax(1))
+        assert torch.equal(
+            maskops.masked_sample(logits, bitmask, **settings, **options), expected.argmax(1)
+        )
         maskops.apply_token_bitmask_inplace(logits, bitmask, **options)
         assert torch.equal(logits, expected)
 

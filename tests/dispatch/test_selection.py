@@ -154,7 +154,11 @@ def test_a_plugin_samples_only_with_what_it_declares():
     logits, bitmask, chose = torch.zeros(200, 64), maskops.allocate_token_bitmask(200, 64), []
     for name, backend in (("undeclared", Undeclared), ("greedy", Greedy)):
         maskops.register_backend(name, backend)
-        assert set(maskops.masked_sample(logits, bitmask, top_k=3, backend=name).tolist()) == {0, 1, 2}
+        assert set(maskops.masked_sample(logits, bitmask, top_k=3, backend=name).tolist()) == {
+            0,
+            1,
+            2,
+        }
         assert not chose
         assert not maskops.masked_argmax(logits, bitmask, backend=name).any()
     assert set(chose) == {Greedy.fuses}

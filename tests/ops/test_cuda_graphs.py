@@ -110,11 +110,16 @@ def test_replays_draw_by_the_seed_on_the_gpu(backend):
 
 def test_replays_follow_every_setting_and_draw_afresh_without_a_seed():
     logits, bitmask = torch.randn(8, 5000, device="cuda"), random_bitmask(8, 5000).cuda()
-    top_k, step = torch.full((8,), 50, device="cuda"), torch.zeros(8, dtype=torch.int32, device="cuda")
+    top_k, step = (
+        torch.full((8,), 50, device="cuda"),
+        torch.zeros(8, dtype=torch.int32, device="cuda"),
+    )
     maskops.warmup(logits)
 
     def seeded():
-        return maskops.masked_sample(logits, bitmask, top_k=top_k, top_p=0.9, seed=3, step=step, logprobs=4)
+        return maskops.masked_sample(
+            logits, bitmask, top_k=top_k, top_p=0.9, seed=3, step=step, logprobs=4
+        )
 
     graph, (result, unseeded) = captured(lambda: (seeded(), maskops.masked_sample(logits, bitmask)))
     draws = []
@@ -139,7 +144,10 @@ def test_reduce_overhead(case):
         apply(logits, bitmask, **options)
         return logits + 1, drawn
 
-    compiled, hidden = torch.compile(step, mode="reduce-overhead"), torch.zeros(2, 999, device="cuda")
+    compiled, hidden = (
+        torch.compile(step, mode="reduce-overhead"),
+        torch.zeros(2, 999, device="cuda"),
+    )
     for seed in range(4):
         bitmask = random_bitmask(2, 999, seed)
         bitmask = {"host": bitmask, "pinned": bitmask.pin_memory()}.get(case, bitmask.cuda())

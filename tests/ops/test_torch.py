@@ -262,7 +262,12 @@ def test_compiled_sampling_takes_every_setting(device):
         )  # fmt: skip
 
     logits, bitmask = torch.randn(3, 999, device=device), random_bitmask(3, 999).to(device)
-    arguments = logits, bitmask, torch.full((3,), 0.8, device=device), torch.arange(3, device=device)
+    arguments = (
+        logits,
+        bitmask,
+        torch.full((3,), 0.8, device=device),
+        torch.arange(3, device=device),
+    )
     compiled = torch.compile(step, fullgraph=True)(*arguments)
     assert isinstance(compiled, maskops.Sampled)
     assert all(map(torch.equal, compiled, step(*arguments)))

@@ -138,7 +138,9 @@ def _draw_by_rejection(
                 least = tl.maximum(least, weight * tl.minimum(k / tl.maximum(count, 1), 1.0))
                 most = tl.minimum(most, weight + tl.maximum(k - count, 0) * own)
                 if (count < k) & (rule.top_p * least <= weight) & (weight < rule.top_p * most):
-                    least = weigh_kept(row, work, top, scale, counted, k, INFINITY, DTYPE, THREADS)[1]
+                    least = weigh_kept(row, work, top, scale, counted, k, INFINITY, DTYPE, THREADS)[
+                        1
+                    ]
                     most = least
             is_done = (count == 0) | ((count < k) & (~has_top_p | (weight < rule.top_p * least)))
     return bound.column

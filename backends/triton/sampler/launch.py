@@ -51,7 +51,9 @@ def prepare_sampler(spec: Spec, steps: int) -> Sampler:
     if spec.has_unchecked_indices or HOST not in (spec.indices, spec.bitmask_indices):
         return sample
 
-    def sample_by_row(logits: Array, bitmask: Array, selection: Selection, sampling: Sampling) -> Any:
+    def sample_by_row(
+        logits: Array, bitmask: Array, selection: Selection, sampling: Sampling
+    ) -> Any:
         """A row looks its mask up, which saves merging."""
         _, rows, bitmask_rows, _, _ = selection
         by_row = Selection(rows, rows, bitmask_rows, None, selection.mask_of_each_row())
@@ -107,7 +109,9 @@ class _FusedSampler:
         capacity = min(max(k, SMALL_K.value) + BRACKET.value + 8, self._columns) + 3 & -4
         return capacity, workspace_bytes(self._groups, capacity, self._value_bytes)
 
-    def sample(self, logits: Array, bitmask: Array, selection: Selection, sampling: Sampling) -> Any:
+    def sample(
+        self, logits: Array, bitmask: Array, selection: Selection, sampling: Sampling
+    ) -> Any:
         entries, rows, bitmask_rows, _, _ = selection
         address, words = self._address(logits), self._bitmask_address(bitmask) if entries else 0
         mask = pack_arrays(address, words, entries, rows, bitmask_rows)
@@ -118,7 +122,9 @@ class _FusedSampler:
             size += rows * self._workspace_for(logprobs)[1]
         if self._merges and entries:
             size += rows * (8 + 4 * self._words)
-            self._with_scratch(size, stream, self._merge_and_run, mask, settings, rows, logprobs, address, size)
+            self._with_scratch(
+                size, stream, self._merge_and_run, mask, settings, rows, logprobs, address, size
+            )
         else:
             self._with_scratch(size, stream, self._run, mask + settings, rows, logprobs)
         return result
@@ -129,7 +135,10 @@ class _FusedSampler:
         self._summarise(stream, self._blocks, rows, arguments)
         self._draw(stream, 1, rows, arguments)
         if logprobs is not None:
-            workspaces, capacity = scratch + rows * self._row_bytes, self._workspace_for(logprobs)[0]
+            workspaces, capacity = (
+                scratch + rows * self._row_bytes,
+                self._workspace_for(logprobs)[0],
+            )
             arguments = call + _pack_scratch(scratch, workspaces, self._groups, capacity)
             self._write_logprobs(stream, 1, rows, arguments)
 

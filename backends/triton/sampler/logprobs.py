@@ -101,4 +101,6 @@ def write_logprobs(
         tl.extra.cuda.gdc_wait()
     token = tl.load(pointer(results.ids, tl.int64) + number, volatile=True)
     chosen = _logprobs(load_logits(row, token - offset, token >= 0, DTYPE), top, scale, total)
-    tl.store(pointer(results.logprobs, tl.float32) + number, tl.where(token >= 0, chosen, -INFINITY))
+    tl.store(
+        pointer(results.logprobs, tl.float32) + number, tl.where(token >= 0, chosen, -INFINITY)
+    )

@@ -14,14 +14,14 @@ from maskops.backends.triton.sampler.rows import (
     GROUP_LANES,
     INFINITY,
     Bound,
+    as_bits,
     by_group,
     by_lane,
-    is_ahead,
-    lane_columns,
     fetch_groups,
     group_values,
+    is_ahead,
+    lane_columns,
     load_logits,
-    as_bits,
     load_words,
     weights_of,
 )
@@ -55,7 +55,9 @@ def open_workspace(scratch: Record, number: Value, row: Record) -> Record:
     values, columns = pointer(start, WIDE), pointer(start + value_bytes, tl.int32)
     listed = columns + capacity + capacity
     masses = tl.multiple_of((listed + row.groups).to(tl.int64).to(tl.pointer_type(tl.float32)), 16)
-    return Workspace(values, values + capacity, columns, columns + capacity, listed, masses, capacity)
+    return Workspace(
+        values, values + capacity, columns, columns + capacity, listed, masses, capacity
+    )
 
 
 @triton.jit
@@ -74,7 +76,9 @@ def _list_groups(row: Record, work: Record, bound: Record, THREADS: tl.constexpr
         own = _count_bits(flags)
         slots = count + tl.cumsum(own, 0) - own
         for turn in tl.static_range(GROUP_BLOCK // THREADS):
-            tl.store(work.listed_groups + slots, groups + turn * THREADS, mask=flags >> turn & 1 != 0)
+            tl.store(
+                work.listed_groups + slots, groups + turn * THREADS, mask=flags >> turn & 1 != 0
+            )
             slots += flags >> turn & 1
         count += tl.sum(own)
         first += GROUP_BLOCK
@@ -83,7 +87,9 @@ def _list_groups(row: Record, work: Record, bound: Record, THREADS: tl.constexpr
 
 
 @triton.jit
-def _listed_groups(row: Record, work: Record, first: Value, count: Value, THREADS: tl.constexpr) -> Value:
+def _listed_groups(
+    row: Record, work: Record, first: Value, count: Value, THREADS: tl.constexpr
+) -> Value:
     """Each thread's group; past the list's end, an empty one."""
     places = tl.arange(0, THREADS) // GROUP_LANES + first
     return tl.load(work.listed_groups + places, mask=places < count, other=row.groups)
@@ -157,7 +163,9 @@ def weigh_ahead(
             last_ahead, first_behind = tl.minimum(last_ahead, least), tl.maximum(first_behind, most)
         else:
             has_ties = lane_columns(groups, DTYPE) == own_start & -GROUP
-            masses += tl.where(has_ties & (ties > 0), ties * weights_of(bound.value, tops, scale), 0.0)
+            masses += tl.where(
+                has_ties & (ties > 0), ties * weights_of(bound.value, tops, scale), 0.0
+            )
             # Every thread of a group stores its sum, which saves moving it between warps.
             masses = by_lane(tl.sum(by_group(masses), 1))
             tl.store(work.masses_ahead + groups, masses, mask=groups < row.groups)
@@ -209,7 +217,9 @@ def collect(
         while turns > 0:
             lowest = (wanted & -wanted).to(tl.float32).to(tl.int32, bitcast=True)
             place = (lowest >> 23 & 0xFF) - 127
-            column = lane_columns(groups, DTYPE) + (place & -PACK) * GROUP_LANES + (place & PACK - 1)
+            column = (
+                lane_columns(groups, DTYPE) + (place & -PACK) * GROUP_LANES + (place & PACK - 1)
+            )
             value = load_logits(row, column, wanted != 0, DTYPE)
             tl.store(work.found_columns + slots, column, mask=wanted != 0)
             tl.store(work.found_values + slots, value, mask=wanted != 0)

@@ -199,7 +199,9 @@ def load_group(row: Record, group: Value, DTYPE: tl.constexpr) -> Value:
     """One group's logits, with -inf for those that are not allowed, and their columns."""
     columns = group * GROUP + tl.arange(0, GROUP)
     values = load_logits(row, columns, columns < row.columns, DTYPE)
-    is_allowed = (load_words(row, columns >> 5) >> (columns & 31) & 1 != 0) & (columns < row.columns)
+    is_allowed = (load_words(row, columns >> 5) >> (columns & 31) & 1 != 0) & (
+        columns < row.columns
+    )
     return tl.where(is_allowed, values, -INFINITY), columns
 
 
@@ -219,7 +221,9 @@ def _load_part(row: Record, first: Value, wanted: Value, part: Value, SIZE: tl.c
         high = tl.load(pointer(address + row.stride, tl.uint16), mask=wanted >> 2 * part & 2 != 0)
         bits = low.to(tl.int32) | high.to(tl.int32) << 16
     else:
-        address = pointer(row.start + (first + part) * row.stride, tl.int64 if SIZE == 64 else tl.int32)
+        address = pointer(
+            row.start + (first + part) * row.stride, tl.int64 if SIZE == 64 else tl.int32
+        )
         bits = tl.load(address, mask=wanted >> part & 1 != 0)
     return bits
 

@@ -48,7 +48,9 @@ def _raised_floor(row: Record, top: Value, floor: Record, k: Value) -> Record:
                 high = tl.where(is_found, high, value)
             tries += 1
     is_higher = low > floor.value
-    return Bound(tl.where(is_higher, low, floor.value), tl.where(is_higher, UNLIMITED, floor.column))
+    return Bound(
+        tl.where(is_higher, low, floor.value), tl.where(is_higher, UNLIMITED, floor.column)
+    )
 
 
 @triton.jit
@@ -83,7 +85,9 @@ def _bracket(
     count_high, weight_high, count_low, weight_low = 0, 0.0, tl.full([], UNLIMITED, tl.int32), 0.0
     tries = 0
     while count_low - count_high > BRACKET:
-        count, weight, ahead, behind = weigh_ahead(row, work, top, scale, guess, DTYPE, THREADS, True)
+        count, weight, ahead, behind = weigh_ahead(
+            row, work, top, scale, guess, DTYPE, THREADS, True
+        )
         # Each bound moves on to the nearest logit that exists, so gaps cost no tries.
         if (count >= k) | (weight >= budget):
             low = Bound(ahead, tl.where(ahead == guess.value, guess.column, UNLIMITED))

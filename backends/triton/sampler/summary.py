@@ -15,9 +15,9 @@ from maskops.backends.triton.sampler.rows import (
     SMALL_K,
     by_group,
     by_lane,
-    larger,
     fetch_groups,
     group_values,
+    larger,
     load_words,
     open_row,
     read_rule,
@@ -64,7 +64,9 @@ def summarise_groups(
     while (busy != 0) & (first < row.groups):
         if busy & 1:
             lane_groups = first + tl.arange(0, STEP_GROUPS * GROUP_LANES) // GROUP_LANES
-            values = group_values(row, lane_groups, fetch_groups(row, lane_groups, DTYPE, True), DTYPE)[0]
+            values = group_values(
+                row, lane_groups, fetch_groups(row, lane_groups, DTYPE, True), DTYPE
+            )[0]
             lane_tops = tl.reduce(tl.reduce(values, 2, larger), 0, larger)
             tops = tl.reduce(by_group(lane_tops), 1, larger)
             groups = first + tl.arange(0, STEP_GROUPS)

@@ -50,9 +50,7 @@ class Section(NamedTuple):
     versions: dict[str, str]
     cells: tuple[Cell, ...]
 
-    def nearest(
-        self, operation: str, itemsize: int, batch: float, masked: str
-    ) -> Cell | None:
+    def nearest(self, operation: str, itemsize: int, batch: float, masked: str) -> Cell | None:
         return min(
             (c for c in self.cells if c.operation == operation and c.masked in (masked, UNKNOWN)),
             key=lambda cell: (
