@@ -11,6 +11,7 @@ if not torch.cuda.is_available():
 
 
 def pytest_addoption(parser):
+    parser.addoption("--engine", choices=("vllm", "sglang"), help="for tests/engines")
     parser.addoption(
         "--require",
         default="",

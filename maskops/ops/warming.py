@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -11,19 +12,22 @@ from maskops.arrays.lookup import is_dispatched_tensor
 from maskops.contract.options import Options
 from maskops.contract.sampling import SAMPLING_FEATURES
 from maskops.contract.spec import Spec, logits_layout
-from maskops.dispatch.operations import CHOOSE, MASK
+from maskops.dispatch.operations import CHOOSE, MASK, Operation
+from maskops.dispatch.table.format import Cell
 from maskops.dispatch.plans import resolve
 from maskops.dispatch.selector import requested, select
 from maskops.dispatch.table.sources import sources_for
 from maskops.runtime.process import setup_lock
 
 _WIDTH = 4096
-_VARIANTS = (
-    (MASK, frozenset[str]()),
-    (CHOOSE, frozenset({"argmax"})),
-    (CHOOSE, frozenset({"argmax", "temperature", "logprobs"})),
-    (CHOOSE, SAMPLING_FEATURES),
-)
+_FEATURES: dict[Operation, list[frozenset[str]]] = {
+    MASK: [frozenset()],
+    CHOOSE: [
+        frozenset({"argmax"}),
+        frozenset({"argmax", "temperature", "logprobs"}),
+        SAMPLING_FEATURES,
+    ],
+}
 
 
 def warmup(logits: Array, bitmask: Array | None = None, **options: Any) -> None:
@@ -36,22 +40,30 @@ def warmup(logits: Array, bitmask: Array | None = None, **options: Any) -> None:
     given = Options(**options)
     if is_dispatched_tensor(logits):
         logits, bitmask = logits.to_local(), None
-    layout = logits_layout(logits)._replace(writable=True, records_gradients=False)
-    if not layout.library.is_mutable:
+    if not logits_layout(logits).library.is_mutable:
         return
     if bitmask is not None:
         resolve(MASK, logits, bitmask, given)
-    request, cells = requested(given.backend), {}
+    warm_operations(logits, (MASK, CHOOSE), given.backend)
+
+
+def warm_operations(
+    logits: Array, operations: Sequence[Operation], backend: str | None = None
+) -> None:
+    layout = logits_layout(logits)._replace(writable=True, records_gradients=False)
+    request, cells = requested(backend), {}
     for source in sources_for(layout.library, layout.device):
         sizes = {cell.itemsize for cell in source.section.cells}
         nearest = min(sizes, key=lambda size: abs(size - layout.itemsize), default=None)
         for cell in source.section.cells:
             if cell.itemsize == nearest:  # Cells with the same order and tiles need the same.
-                cells[cell.operation, *(rank[:2] for rank in cell.ranking)] = cell
+                cells[cell.operation, tuple(rank[:2] for rank in cell.ranking)] = cell
     with setup_lock:
-        for operation, sampling in _VARIANTS:
-            own = [cell for cell in cells.values() if cell.operation == operation.name]
-            for ranked, spec in product(own or [None], _every_form(layout)):
+        for operation in operations:
+            own: list[Cell | None] = [c for c in cells.values() if c.operation == operation.name]
+            for sampling, ranked, spec in product(
+                _FEATURES[operation], own or [None], _every_form(layout)
+            ):
                 select(operation, replace(spec, sampling=sampling), ranked, request)
 
 

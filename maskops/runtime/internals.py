@@ -54,6 +54,7 @@ NAMES: dict[str, tuple[str, str | Callable[..., Any] | None]] = {
         "vllm.v1.worker.gpu.structured_outputs:_apply_grammar_bitmask_kernel",
         None,
     ),
+    "sglang_sync_token_ids": ("sglang.srt.layers.sampler:Sampler._sync_token_ids_across_tp", None),
     "spin_gpu": ("torch:cuda._sleep", None),
 }
 

@@ -11,8 +11,10 @@ from support import ROOT, needs
 
 from maskops.runtime import cuda_driver, internals
 
+ENGINES = ("vllm", "sglang")  # tests/engines covers their names.
 
-@pytest.mark.parametrize("name", [name for name in internals.NAMES if "vllm" not in name])
+
+@pytest.mark.parametrize("name", [name for name in internals.NAMES if not name.startswith(ENGINES)])
 def test_the_quick_private_names_are_in_use(name):
     if "_cuda_" in internals.NAMES[name][0] and not torch.cuda.is_available():
         pytest.skip("needs gpu")

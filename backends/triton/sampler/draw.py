@@ -30,6 +30,9 @@ from maskops.backends.triton.sampler.rows import (
 )
 from maskops.backends.triton.sampler.search import sort_best, weigh_kept
 
+QUICK_TRIES = tl.constexpr(2)
+"""How many draws may miss before one pays for a pass that narrows the next."""
+
 
 @triton.jit
 def _mix(key: Value, counter: Value) -> Value:
@@ -38,6 +41,11 @@ def _mix(key: Value, counter: Value) -> Value:
     bits = (bits ^ (bits >> 30)) * 0xBF58_476D_1CE4_E5B9
     bits = (bits ^ (bits >> 27)) * 0x94D0_49BB_1331_11EB
     return bits ^ (bits >> 31)
+
+
+@triton.jit
+def _next_key(key: Value) -> Value:
+    return _mix(key, tl.full([], -2, tl.int32))
 
 
 @triton.jit
@@ -107,43 +115,98 @@ def _least_top_k_weight(row: Record, top: Value, rule: Record, floor: Record) ->
 
 
 @triton.jit
-def _draw_by_rejection(
-    row: Record, work: Record, masses: Value, top: Value, rule: Record, floor: Record,
-    total: Value, key: Value, DTYPE: tl.constexpr, THREADS: tl.constexpr,
+def _sums(a: Value, b: Value, c: Value, x: Value, y: Value, z: Value) -> Value:
+    return a + x, b + y, c + z
+
+
+@triton.jit
+def _draw_and_screen(
+    row: Record, masses: Value, top: Value, rule: Record, floor: Record, least: Value, most: Value,
+    key: Value, DTYPE: tl.constexpr,
 ) -> Value:  # fmt: skip
-    """Draws until a token passes top-k and top-p, each time among those ahead of the last miss.
+    """A draw, and whether the summaries alone show that it passes top-k and top-p, or fails them.
+
+    Top-p's total lies between `least` and `most`.
+    """
+    column = _draw_ahead(row, masses, top, rule.scale, floor, key, DTYPE)
+    value = load_logits(row, column, True, DTYPE)
+    groups, most_ahead, least_ahead, first = 0, -weights_of(value, top, rule.scale), 0.0, 0
+    while first < row.groups:
+        # At most, all of each group that reaches the draw is ahead of it; at least, the tops are.
+        weights, reaches = group_weights(
+            row, masses, first, top, rule.scale, Bound(value, column + 1)
+        )
+        tops = load_tops(row, first)[0]
+        top_weights = tl.where(tops > value, weights_of(tops, top, rule.scale), 0.0)
+        count, whole, of_tops = tl.reduce((reaches.to(tl.int32), weights, top_weights), 0, _sums)
+        groups, most_ahead, least_ahead = groups + count, most_ahead + whole, least_ahead + of_tops
+        first += GROUP_BLOCK
+    has_top_p = rule.top_p < 1
+    passes = (groups * GROUP <= rule.top_k) & (~has_top_p | (most_ahead < rule.top_p * least))
+    fails = (groups > rule.top_k) | (has_top_p & (least_ahead >= rule.top_p * most))
+    return Bound(value, column), passes, fails
+
+
+@triton.jit
+def _counted_floor(top: Value, rule: Record) -> Record:
+    """The bound that the tokens in top-p's total are ahead of."""
+    return min_p_floor(top, tl.where(rule.top_p_after_min_p, rule.min_p_gap, -INFINITY))
+
+
+# Most rows never get here. As a call, it leaves their path its registers.
+@triton.jit(noinline=True)
+def _settle(
+    row: Record, work: Record, top: Value, rule: Record, drawn: Record, least: Value, most: Value,
+    key: Value, DTYPE: tl.constexpr, THREADS: tl.constexpr,
+) -> Value:  # fmt: skip
+    """Tests a draw exactly. After each miss it draws again, among the tokens ahead of that.
 
     After top-k, top-p's total is the weight of the k best. Bounds on that decide nearly every
     draw, so it is searched for only when they do not.
     """
-    k, scale, has_top_p = rule.top_k, rule.scale, rule.top_p < 1
-    counted = min_p_floor(top, tl.where(rule.top_p_after_min_p, rule.min_p_gap, -INFINITY))
-    least, most = total, total
-    if has_top_p & rule.top_p_after_top_k & (k < UNLIMITED):
-        least = _least_top_k_weight(row, top, rule, counted)
-    bound, is_done = floor, k < 0
-    while ~is_done:
-        key = _mix(key, tl.full([], -2, tl.int32))
-        column = _draw_ahead(row, masses, top, scale, bound, key, DTYPE)
-        bound = Bound(load_logits(row, column, True, DTYPE), column)
-        own = weights_of(bound.value, top, scale)
-        # Most draws pass even if every token in the groups that reach them is counted as ahead.
-        groups, weight = weigh_groups(row, masses, top, scale, Bound(bound.value, column + 1))
-        is_done = (groups * GROUP <= k) & (~has_top_p | (weight - own < rule.top_p * least))
-        if ~is_done:
-            ahead = weigh_ahead(row, work, top, scale, bound, DTYPE, THREADS, False)
-            count, weight = ahead[0], ahead[1]
-            masses = work.masses_ahead
-            if least < most:
-                least = tl.maximum(least, weight * tl.minimum(k / tl.maximum(count, 1), 1.0))
-                most = tl.minimum(most, weight + tl.maximum(k - count, 0) * own)
-                if (count < k) & (rule.top_p * least <= weight) & (weight < rule.top_p * most):
-                    least = weigh_kept(row, work, top, scale, counted, k, INFINITY, DTYPE, THREADS)[
-                        1
-                    ]
-                    most = least
-            is_done = (count == 0) | ((count < k) & (~has_top_p | (weight < rule.top_p * least)))
-    return bound.column
+    k, scale, top_p, passes = rule.top_k, rule.scale, rule.top_p, rule.top_k < 0
+    while ~passes:
+        ahead = weigh_ahead(row, work, top, scale, drawn, DTYPE, THREADS, False)
+        count, weight, total = ahead[0], ahead[1], least
+        if least < most:
+            least = tl.maximum(least, weight * tl.minimum(k / tl.maximum(count, 1), 1.0))
+            rest = tl.maximum(k - count, 0) * weights_of(drawn.value, top, scale)
+            total, most = least, tl.minimum(most, weight + rest)
+            if (count < k) & (top_p * least <= weight) & (weight < top_p * most):
+                floor, target = _counted_floor(top, rule), weight / top_p
+                total = weigh_kept(
+                    row, work, top, scale, floor, k, INFINITY, target, DTYPE, THREADS
+                )[1]
+                most = tl.maximum(total, least)  # Used only after a miss, when it is no lower.
+        passes = (count == 0) | ((count < k) & ((top_p == 1) | (weight < top_p * total)))
+        if ~passes:
+            key = _next_key(key)
+            drawn, passes, _ = _draw_and_screen(
+                row, work.masses_ahead, top, rule, drawn, least, most, key, DTYPE
+            )
+    return drawn.column
+
+
+@triton.jit
+def _draw_by_rejection(
+    row: Record, work: Record, masses: Value, top: Value, rule: Record, floor: Record,
+    total: Value, key: Value, DTYPE: tl.constexpr, THREADS: tl.constexpr,
+) -> Value:  # fmt: skip
+    """Draws until a token passes top-k and top-p."""
+    least = total
+    if (rule.top_p < 1) & rule.top_p_after_top_k & (rule.top_k < UNLIMITED):
+        least = _least_top_k_weight(row, top, rule, _counted_floor(top, rule))
+    drawn, passes, fails, tries = floor, rule.top_k < 0, rule.top_k > 0, 0
+    while fails & (tries < QUICK_TRIES):
+        key = _next_key(key)
+        drawn, passes, fails = _draw_and_screen(
+            row, masses, top, rule, floor, least, total, key, DTYPE
+        )
+        tries += 1
+    column = drawn.column
+    if ~passes:
+        column = _settle(row, work, top, rule, drawn, least, total, key, DTYPE, THREADS)
+    return column
 
 
 @triton.jit

@@ -20,7 +20,7 @@ from maskops.backends.triton.sampler.rows import (
     read_rule,
     weigh_groups,
 )
-from maskops.backends.triton.sampler.search import sort_best, weigh_kept
+from maskops.backends.triton.sampler.search import NO_TARGET, sort_best, weigh_kept
 
 AFTER_MASK = tl.constexpr(arguments.AFTER_MASK)
 AFTER_FILTERS = tl.constexpr(arguments.AFTER_FILTERS)
@@ -44,7 +44,9 @@ def _weigh_filtered(
             k, gap = rule.top_k, rule.min_p_gap
             budget = tl.where(has_top_p, tl.maximum(rule.top_p * total, 0.5), INFINITY)
         floor = min_p_floor(top, gap)
-        count, total = weigh_kept(row, work, top, rule.scale, floor, k, budget, DTYPE, THREADS)
+        count, total = weigh_kept(
+            row, work, top, rule.scale, floor, k, budget, NO_TARGET, DTYPE, THREADS
+        )
         searches -= 1
     return count, total
 

@@ -151,7 +151,7 @@ def weigh_ahead(
         later_groups = _listed_groups(row, work, first + THREADS // GROUP_LANES, listed, THREADS)
         next_fetched = fetch_groups(row, next_groups, DTYPE, False)
         tops = tl.load(row.tops + groups, mask=groups < row.groups, other=top)
-        values, packs = group_values(row, groups, fetched, DTYPE)
+        values, packs = group_values(groups, fetched, DTYPE)
         is_in = values > _thresholds(packs, bound.value, own_start)
         ones = tl.where(is_in, 1.0, 0.0)
         counts += tl.sum(tl.sum(ones, 2), 0)
@@ -204,7 +204,7 @@ def collect(
         first += THREADS // GROUP_LANES
         later_groups = _listed_groups(row, work, first + THREADS // GROUP_LANES, listed, THREADS)
         next_fetched = fetch_groups(row, next_groups, DTYPE, False)
-        values, packs = group_values(row, groups, fetched, DTYPE)
+        values, packs = group_values(groups, fetched, DTYPE)
         is_wanted = values > _thresholds(packs, low.value, low.column)
         if HAS_HIGH:
             is_wanted &= ~is_ahead(values, packs + places % PACK, high)

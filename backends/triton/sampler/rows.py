@@ -229,33 +229,48 @@ def _load_part(row: Record, first: Value, wanted: Value, part: Value, SIZE: tl.c
 
 
 @triton.jit
-def _pack_columns(groups: Value, DTYPE: tl.constexpr) -> Value:
-    """The first column of each 16-byte pack, as a column of every thread's first pack, then every
-    thread's second, and so on. With three axes, releases of Triton would spread them differently."""
-    PACK: tl.constexpr = 128 // DTYPE.primitive_bitwidth
-    steps = tl.arange(0, 32 // PACK)[:, None] * (GROUP_LANES * PACK)
-    columns = lane_columns(groups, DTYPE)[None, :] + steps
-    return tl.reshape(columns, [columns.numel, 1])
+def _by_pack(lanes: Value, step: tl.constexpr, DTYPE: tl.constexpr) -> Value:
+    """Each thread's value plus a step for each of its 16-byte packs, as one column of every
+    thread's first pack, then every thread's second, and so on. With three axes, releases of Triton
+    would spread them differently."""
+    packs = lanes[None, :] + tl.arange(0, DTYPE.primitive_bitwidth // 4)[:, None] * step
+    return tl.reshape(packs, [packs.numel, 1])
 
 
 @triton.jit
-def fetch_groups(row: Record, groups: Value, DTYPE: tl.constexpr, SKIPS: tl.constexpr) -> Value:
-    """Starts to load the words and the logits of each thread's group, for `group_values`.
+def fetch_groups(
+    row: Record,
+    groups: Value,
+    DTYPE: tl.constexpr,
+    SKIPS: tl.constexpr,
+    WHOLE: tl.constexpr = False,
+) -> Value:
+    """Starts to load each thread's group, for `group_values`: each pack's allowed bits and logits.
 
     With SKIPS a pack that allows nothing is not read. Without, the load need not wait for the mask.
+    WHOLE promises that every token is allowed, and that the row has whole packs.
     """
     SIZE: tl.constexpr = DTYPE.primitive_bitwidth
     PART: tl.constexpr = tl.int64 if SIZE == 64 else tl.int32
     PARTS: tl.constexpr = 128 // PART.primitive_bitwidth
     PACK: tl.constexpr = 128 // SIZE
-    first, parts = _pack_columns(groups, DTYPE), tl.arange(0, PARTS)[None, :]
-    words = tl.load(row.mask + (first >> 5), mask=first >> 5 < row.words, other=0)
-    wanted = (1 << clamp_to(row.columns - first, PACK)) - 1
-    if SKIPS:
-        wanted &= (words | row.free_bits) >> (first & 31)
-    if row.has_whole_packs:
+    STEP: tl.constexpr = GROUP_LANES * PACK
+    lanes, parts = lane_columns(groups, DTYPE), tl.arange(0, PARTS)[None, :]
+    first = _by_pack(lanes, STEP, DTYPE)
+    # With constant steps from one address for each thread, the loads need no arithmetic.
+    steps = _by_pack(tl.zeros_like(lanes), STEP, DTYPE)
+    own = _by_pack(lanes, 0, DTYPE)
+    allowed = tl.full(first.shape, -1, tl.int32)
+    wanted = allowed
+    if not WHOLE:
+        words = tl.load(row.mask + (own >> 5) + (steps >> 5), mask=first >> 5 < row.words, other=0)
+        in_row = (1 << clamp_to(row.columns - first, PACK)) - 1
+        allowed = (words | row.free_bits) >> (first & 31) & in_row
+        wanted = allowed if SKIPS else in_row
+    if WHOLE or row.has_whole_packs:
         start = tl.multiple_of(row.start.to(tl.pointer_type(PART)), 16)
-        bits = tl.load(start + (first // PACK * PARTS + parts), mask=wanted != 0)
+        address = start + own // PACK * PARTS + (steps // PACK * PARTS + parts)
+        bits = tl.load(address, mask=wanted != 0)
     else:  # A part at a time, so that threads hold the same tokens and sum in the same order.
         bits = tl.zeros([first.shape[0], PARTS], PART)
         if SKIPS:
@@ -266,25 +281,24 @@ def fetch_groups(row: Record, groups: Value, DTYPE: tl.constexpr, SKIPS: tl.cons
             while part < PARTS:
                 bits = tl.where(parts == part, _load_part(row, first, wanted, part, SIZE), bits)
                 part += 1
-    return words, bits
+    return allowed, bits
 
 
 @triton.jit
-def group_values(row: Record, groups: Value, fetched: Record, DTYPE: tl.constexpr) -> Value:
+def group_values(groups: Value, fetched: Record, DTYPE: tl.constexpr) -> Value:
     """As `load_group`, but with the first column of each pack. The axes are pack, thread, and place
     in a pack."""
     PACK: tl.constexpr = 128 // DTYPE.primitive_bitwidth
-    first, words, bits = _pack_columns(groups, DTYPE), fetched[0], fetched[1]
-    in_row = (1 << clamp_to(row.columns - first, PACK)) - 1
-    allowed = (words | row.free_bits) >> (first & 31) & in_row
+    first = _by_pack(lane_columns(groups, DTYPE), GROUP_LANES * PACK, DTYPE)
+    allowed, bits = fetched[0], fetched[1]
     if tl.bfloat16 == DTYPE:
         values = tl.join(bits << 16, bits & -0x1_0000).to(tl.float32, bitcast=True)
     elif PACK == 8:
         values = _widen(tl.join(bits, bits >> 16).to(tl.int16), DTYPE)
     else:
         values = _widen(bits, DTYPE)
-    is_allowed = allowed & (1 << tl.arange(0, PACK)[None, :]) != 0
-    values = tl.where(is_allowed, tl.reshape(values, [first.shape[0], PACK]), -INFINITY)
+    values = tl.reshape(values, [first.shape[0], PACK])
+    values = tl.where(allowed & (1 << tl.arange(0, PACK)[None, :]) != 0, values, -INFINITY)
     return (
         tl.reshape(values, [32 // PACK, groups.shape[0], PACK]),
         tl.reshape(first, [32 // PACK, groups.shape[0], 1]),

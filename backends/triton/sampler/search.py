@@ -22,6 +22,8 @@ from maskops.backends.triton.sampler.rows import (
 BRACKET = tl.constexpr(256)
 """A search ends once the cut lies among this many tokens, which are then sorted."""
 
+NO_TARGET = tl.constexpr(-1.0)
+
 
 @triton.jit
 def _raised_floor(row: Record, top: Value, floor: Record, k: Value) -> Record:
@@ -77,10 +79,13 @@ def _between(low: Record, high: Record, share: Value, halves: Value, columns: Va
 @triton.jit(noinline=True)
 def _bracket(
     row: Record, work: Record, top: Value, scale: Value, low: Record, k: Value, budget: Value,
-    DTYPE: tl.constexpr, THREADS: tl.constexpr,
+    target: Value, DTYPE: tl.constexpr, THREADS: tl.constexpr,
 ) -> Value:  # fmt: skip
     """Two close bounds around the token at which k tokens or a weight of `budget` are reached,
-    and the count and the weight ahead of the higher. If neither is reached, both are `low`."""
+    and the count and the weight ahead of the higher. If neither is reached, both are `low`.
+
+    They are also equal, and the weight only an estimate, if it ends early for a `target`.
+    """
     high, guess = Bound(top, tl.zeros([], tl.int32)), low
     count_high, weight_high, count_low, weight_low = 0, 0.0, tl.full([], UNLIMITED, tl.int32), 0.0
     tries = 0
@@ -109,6 +114,15 @@ def _bracket(
         share = tl.where(share > 1 / 64, tl.minimum(share, 63 / 64), 1 / 64)
         tries += 1
         guess = _between(low, high, share, (tries > 4) & (tries % 2 == 0), row.columns)
+
+        # Weights only fall along the order, so the bracket bounds the weight of the first k.
+        least = weight_high + (weight_low - weight_high) * ((k - count_high) / tokens)
+        most = tl.minimum(
+            weight_high + (k - count_high) * weights_of(high.value, top, scale),
+            weight_low - (count_low - k) * weights_of(low.value, top, scale),
+        )
+        if (target != NO_TARGET) & (count_low > count_high) & ((target < least) | (most <= target)):
+            high, count_high, weight_high = low, count_low, tl.where(target < least, least, most)
     return low, high, count_high, weight_high
 
 
@@ -121,7 +135,7 @@ def sort_best(
     count, tries = tl.full([], UNLIMITED, tl.int32), 0
     while count > work.capacity:
         if tries > 0:  # Many tokens tie, or crowd into a few groups.
-            low = _bracket(row, work, top, 1.0, low, k, INFINITY, DTYPE, THREADS)[0]
+            low = _bracket(row, work, top, 1.0, low, k, INFINITY, NO_TARGET, DTYPE, THREADS)[0]
         count = collect(row, work, low, low, DTYPE, THREADS, False)
         tries += 1
     sort_found(work, count)
@@ -131,12 +145,18 @@ def sort_best(
 @triton.jit(noinline=True)
 def weigh_kept(
     row: Record, work: Record, top: Value, scale: Value, floor: Record, k: Value, budget: Value,
-    DTYPE: tl.constexpr, THREADS: tl.constexpr,
+    target: Value, DTYPE: tl.constexpr, THREADS: tl.constexpr,
 ) -> Value:  # fmt: skip
     """The count and the weight of the tokens that are ahead of `floor`, are among the first k, and
-    have less than `budget` of weight before them."""
+    have less than `budget` of weight before them.
+
+    With no budget, a `target` asks only whether they weigh more than that. The weight may then be
+    any value between the true one and the target.
+    """
     low = _raised_floor(row, top, floor, k)
-    low, high, count, weight = _bracket(row, work, top, scale, low, k, budget, DTYPE, THREADS)
+    low, high, count, weight = _bracket(
+        row, work, top, scale, low, k, budget, target, DTYPE, THREADS
+    )
     if (low.value != high.value) | (low.column != high.column):
         found = collect(row, work, low, high, DTYPE, THREADS, True)
         sort_found(work, found)

@@ -37,6 +37,23 @@ def _group_masses(values: Value, tops: Value, scale: Value) -> Value:
 
 
 @triton.jit
+def _summarise_step(
+    row: Record, first: Value, scale: Value, needs_masses: Value, needs_untempered: Value,
+    DTYPE: tl.constexpr, WHOLE: tl.constexpr,
+) -> None:  # fmt: skip
+    lane_groups = first + tl.arange(0, STEP_GROUPS * GROUP_LANES) // GROUP_LANES
+    values = group_values(lane_groups, fetch_groups(row, lane_groups, DTYPE, True, WHOLE), DTYPE)[0]
+    lane_tops = tl.reduce(tl.reduce(values, 2, larger), 0, larger)
+    tops = tl.reduce(by_group(lane_tops), 1, larger)
+    groups = first + tl.arange(0, STEP_GROUPS)
+    tl.store(row.tops + groups, tops)
+    if needs_masses:
+        tl.store(row.masses + groups, _group_masses(values, tops, scale))
+    if needs_untempered:
+        tl.store(row.untempered_masses + groups, _group_masses(values, tops, LOG2_E))
+
+
+@triton.jit
 def summarise_groups(
     call: Record, DTYPE: tl.constexpr, STEPS: tl.constexpr, OVERLAPS: tl.constexpr
 ) -> None:
@@ -61,19 +78,15 @@ def summarise_groups(
     needs_whole_mass = (rule.top_k > SMALL_K) | ((rule.top_p < 1) & ~rule.top_p_after_top_k)
     needs_masses = (rule.scale > 0) & (needs_whole_mass | (has_logprobs & is_tempered))
     needs_untempered = has_logprobs & ~(is_tempered & (rule.scale > 0))
+    is_free = (row.free_bits != 0) & row.has_whole_packs
     while (busy != 0) & (first < row.groups):
         if busy & 1:
-            lane_groups = first + tl.arange(0, STEP_GROUPS * GROUP_LANES) // GROUP_LANES
-            values = group_values(
-                row, lane_groups, fetch_groups(row, lane_groups, DTYPE, True), DTYPE
-            )[0]
-            lane_tops = tl.reduce(tl.reduce(values, 2, larger), 0, larger)
-            tops = tl.reduce(by_group(lane_tops), 1, larger)
-            groups = first + tl.arange(0, STEP_GROUPS)
-            tl.store(row.tops + groups, tops)
-            if needs_masses:
-                tl.store(row.masses + groups, _group_masses(values, tops, rule.scale))
-            if needs_untempered:
-                tl.store(row.untempered_masses + groups, _group_masses(values, tops, LOG2_E))
+            # Testing bits is most of a step's arithmetic, and a free row needs none of it.
+            if is_free & ((first + STEP_GROUPS) * GROUP <= row.columns):
+                _summarise_step(row, first, rule.scale, needs_masses, needs_untempered, DTYPE, True)
+            else:
+                _summarise_step(
+                    row, first, rule.scale, needs_masses, needs_untempered, DTYPE, False
+                )
         busy >>= 1
         first += STEP_GROUPS

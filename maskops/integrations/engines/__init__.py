@@ -1,0 +1,1 @@
+"""Plugins for vLLM and SGLang. MASKOPS_ENGINE turns them on."""
