@@ -203,7 +203,8 @@ def sampling_packer(logits: Layout) -> Callable[[Sampling, int], tuple[Array | S
 
     def pack(sampling: Sampling, rows: int) -> tuple[Array | Sampled, bytes]:
         fields: list[int] = []
-        for value in sampling[:6]:
+        settings: tuple[Any, ...] = sampling[:6]
+        for value in settings:
             kind = type(value)
             if kind is float:
                 fields += _float_bits(value), 0, 0
@@ -211,7 +212,7 @@ def sampling_packer(logits: Layout) -> Callable[[Sampling, int], tuple[Array | S
                 fields += value, 0, 0
             else:
                 size = value.itemsize
-                is_shared = value is sampling[4] and value.shape[0] < rows
+                is_shared = value is settings[4] and value.shape[0] < rows
                 fields += address(value), 0 if is_shared else size, size
         after_top_k, after_min_p, top_count, after = sampling[6:]
         ids = new_ids(rows)

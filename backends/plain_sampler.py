@@ -106,7 +106,7 @@ def sample_masked(
     """
     library, device, xp = spec.logits.library, spec.logits.device, spec.logits.library.module
     values = library.cast(masked, f"float{max(32, 8 * spec.logits.itemsize)}")
-    top, first = xp.amax(values, axis=1, keepdims=True), xp.argmax(values, axis=1)[:, None]
+    top, first = library.row_maxima(values), xp.argmax(values, axis=1)[:, None]
     is_alive = (top > -math.inf) & ~xp.isnan(values).any(axis=1, keepdims=True)
 
     def token_ids(columns: Array, exist: Array) -> Array:

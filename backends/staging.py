@@ -84,12 +84,8 @@ class _GpuStaging:
 
         self._on_given = prepare(spec)
         if self._is_on_host:
-            self._on_pinned_copy = prepare(
-                replace(
-                    spec,
-                    bitmask=packed._replace(library=library_named(self._streams.pinned_library)),
-                )
-            )
+            pinned = packed._replace(library=library_named(self._streams.pinned_library))
+            self._on_pinned_copy = prepare(replace(spec, bitmask=pinned))
         if self._is_on_host or bitmask.library is not self._library:
             own = packed._replace(library=self._library, device=self._device)
             self._on_device_copy = prepare(replace(spec, bitmask=own))
@@ -180,7 +176,7 @@ class _GpuStaging:
             return self._on_device_copy, streams.upload(bitmask, ahead=False), selection, True, True
 
         used = None
-        if isinstance(listed, list):
+        if isinstance(listed, list) and rows * self._row_bytes > _TINY_BYTES:
             used, selection = _compacted(selection, listed)
         pinned = streams.pinned_copy(as_rows(bitmask), used)
         if in_place:
@@ -206,13 +202,14 @@ def _compacted(selection: Selection, listed: list[int]) -> tuple[list[int], Sele
 def _with_own_indices(selection: Selection, spec: Spec) -> Selection:
     """The same selection through arrays of the logits' library, on their device."""
     library, device = spec.logits.library, spec.logits.device
+    lists = [index for index in selection[3:] if type(index) is list]
+    # Two lists are equally long, so one upload serves both.
+    uploaded: Array = adopted(np.array(lists, np.int64), library, device) if lists else None
 
-    def own(index: Index) -> Index:
+    def own(index: Index, place: int) -> Index:
         if index is None:
             return None
-        array = adopted(
-            np.array(index, np.int64) if type(index) is list else index[0], library, device
-        )
+        array = uploaded[place] if type(index) is list else adopted(index[0], library, device)
         return DeviceIndex(array, layout_of(array))
 
-    return Selection(*selection[:3], own(selection.rows), own(selection.mask_rows))
+    return Selection(*selection[:3], own(selection.rows, 0), own(selection.mask_rows, -1))

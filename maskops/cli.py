@@ -38,7 +38,8 @@ def info(arguments: argparse.Namespace) -> None:
     print(", ".join(f"{name} {version}" for name, version in runner.versions().items()))
     for device, library in devices().items():
         print(f"\n{device}: {hardware_name(library, device)}")
-        for source in sources_for(library, device) or ["none; backends are tried in this order"]:
+        sources = list(map(str, sources_for(library, device)))
+        for source in sources or ["none; backends are tried in this order"]:
             print(f"  table: {source}")
         for name, problem in backend_problems(library, device).items():
             print(f"  {name:<14} {problem or 'ready'}")

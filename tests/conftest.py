@@ -51,3 +51,11 @@ def clean_registry(monkeypatch):
     monkeypatch.setattr(registry, "_registered", {})
     monkeypatch.setattr(selector, "_probed", set())
     monkeypatch.setattr(process, "_warned", set())
+
+
+@pytest.fixture(scope="session")
+def pretrained():
+    """SmolLM2 and its tokenizer."""
+    from support import example
+
+    return example("generate_json").load()

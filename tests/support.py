@@ -1,5 +1,6 @@
 """Helpers that several test modules use."""
 
+import importlib.util
 import math
 import os
 import subprocess
@@ -57,6 +58,13 @@ def run_python(code, *arguments, cwd=ROOT, **variables):
     )
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout.strip()
+
+
+def example(name):
+    spec = importlib.util.spec_from_file_location(name, ROOT / f"docs/examples/{name}.py")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def pip_install(requirement, site):

@@ -178,7 +178,7 @@ def _draw_by_rejection(row: Row, scratch: Scratch, top: float, rule: Rule, key: 
         count = collect(row, scratch, bound, group, group + 1)
         _weigh_list(scratch, count, top, scale)
         at = _pick(scratch.weights, count, _mix(key, 1))
-        bound = Bound(scratch.values[at], np.int64(scratch.columns[at]))
+        bound = Bound(scratch.values[at], scratch.columns[at] + 0)  # As an int64.
         if rule.top_p == 1 or weigh_ahead(row, scratch, top, scale, bound) < max(budget, 0.5):
             return bound.column
 

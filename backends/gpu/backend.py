@@ -44,7 +44,7 @@ class Variant(IntEnum):
 
     GENERAL = 0
     ALIGNED = 1
-    """Dense rows that start on a 32-byte sector, and whole words side by side: no shifts or ends."""
+    """Dense rows that start on a 32-byte sector, and whole words side by side."""
     UNINDEXED = 2
     """Aligned, with no indices and with the bitmask in the GPU's memory."""
 

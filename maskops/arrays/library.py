@@ -143,6 +143,9 @@ class Library(ABC):
     def arange(self, stop: int, device: Device) -> Array:
         return self.module.arange(stop, dtype=self.module.int32)
 
+    def row_maxima(self, rows: Array) -> Array:
+        return rows.max(axis=1, keepdims=True)
+
     def sort(self, rows: Array) -> Array:
         return self.module.sort(rows, axis=-1)
 
@@ -156,7 +159,7 @@ class Library(ABC):
         return "float64"
 
     def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`function` of arrays, through the library's own compiler if calls should go through it."""
+        """`function` of arrays, through the library's own compiler if it needs one."""
         return function
 
     def fresh_seed(self, device: Device) -> int | Array | None:

@@ -259,6 +259,9 @@ class TorchLibrary(Library):
     def arange(self, stop: int, device: Device) -> Array:
         return torch.arange(stop, dtype=torch.int32, device=torch_device(device))
 
+    def row_maxima(self, rows: Array) -> Array:
+        return rows.amax(1, keepdim=True)
+
     def sort(self, rows: Array) -> Array:
         # NumPy's vectorised sort is many times quicker.
         return torch.from_numpy(np.sort(to_numpy(rows))) if rows.is_cpu else rows.sort().values

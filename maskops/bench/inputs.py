@@ -24,7 +24,8 @@ from maskops.ops.bitmask import unpack_token_bitmask
 
 class Step(NamedTuple):
     logits: Array
-    bitmask: Array | None
+    bitmask: Array
+    """None leaves every row free."""
     indices: list[int] | Array | None
     settings: dict[str, Array]
     """The sampler's keywords, each as an array with an entry for each row."""

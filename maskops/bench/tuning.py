@@ -60,7 +60,7 @@ _COLUMNS: dict[Operation, dict[str, list[tuple[int, dict[str, Any]]]]] = {
         ]
     },
 }
-"""For each operation and masked count, the workloads that a cell is fitted to, with their weights."""
+"""For each operation and masked count, the weighted workloads that a cell is fitted to."""
 
 
 def tune(

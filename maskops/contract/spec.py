@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from maskops.arrays.library import HOST, Array, Device, Layout
 from maskops.arrays.lookup import layout_of
-from maskops.contract.options import Options, whole_number
-from maskops.contract.selection import DeviceIndex, Index
+from maskops.contract.options import IndexArgument, Options, whole_number
+from maskops.contract.selection import DeviceIndex
 from maskops.runtime.process import warn_once
 
 NEGATIVE_INFINITY_BITS = {
@@ -119,7 +119,7 @@ def refuse_capture(spec: Spec) -> None:
         )
 
 
-def place_of(index: Index) -> Device | None:
+def place_of(index: IndexArgument) -> Device | None:
     if isinstance(index, DeviceIndex):
         return index.layout.device
     return None if index is None else HOST

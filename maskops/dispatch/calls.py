@@ -54,9 +54,10 @@ class _Call(NamedTuple):
 
 
 def run_call(
-    features: frozenset[str] | None, settings: tuple[Any, ...], logits: Array, bitmask: Array | None,
-    vocab_size: int | None, indices: IndexArgument, bitmask_indices: IndexArgument,
-    vocab_offset: int, non_blocking: bool, masked_count: int | None, backend: str | None,
+    features: frozenset[str] | None, settings: tuple[Any, ...], logits: Array,
+    bitmask: Array | None, vocab_size: int | None, indices: IndexArgument,
+    bitmask_indices: IndexArgument, vocab_offset: int, non_blocking: bool,
+    masked_count: int | None, backend: str | None,
 ) -> Any:  # fmt: skip
     """Masks or, given sampling features and a `SettingsReader`'s arguments, samples.
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -25,7 +25,7 @@ from maskops.dispatch.registry import canonical
 from maskops.runtime.process import CACHE_SIZE, remember
 
 _BIT_VALUES = (1 << np.arange(32, dtype=np.uint32)).view(np.int32)
-_repeats: dict[Hashable, Callable[..., Array]] = {}
+_repeats: dict[Any, Callable[..., Array]] = {}
 
 
 def holds(logits: Array) -> bool:
@@ -36,7 +36,7 @@ def holds(logits: Array) -> bool:
 
 
 def mask(logits: Array, bitmask: Array, options: dict[str, Any]) -> Array:
-    key = None
+    key: Any = None
     if not options and type(bitmask) is type(logits):
         key = logits.shape, bitmask.shape, logits.dtype, bitmask.dtype, type(logits)
         if key in _repeats:

@@ -13,9 +13,9 @@ from maskops.contract.options import Options
 from maskops.contract.sampling import SAMPLING_FEATURES
 from maskops.contract.spec import Spec, logits_layout
 from maskops.dispatch.operations import CHOOSE, MASK, Operation
-from maskops.dispatch.table.format import Cell
 from maskops.dispatch.plans import resolve
 from maskops.dispatch.selector import requested, select
+from maskops.dispatch.table.format import Cell
 from maskops.dispatch.table.sources import sources_for
 from maskops.runtime.process import setup_lock
 

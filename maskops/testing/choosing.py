@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pytest
@@ -95,7 +96,7 @@ class ChoosingTests(Target):
         values = np.zeros((2, 1056), np.float32)
         values[:, 1040], values[1, 7] = 9, 1
         bitmask = self.array(pack_token_bitmask(np.arange(1056)[None] == 0))
-        options = {"vocab_size": 1000, "backend": self.backend}
+        options: dict[str, Any] = {"vocab_size": 1000, "backend": self.backend}
         masked = masked_argmax(self.array(values), bitmask, bitmask_indices=[0, -1], **options)
         free = masked_argmax(self.array(values), **options)
         assert to_numpy(masked).tolist() == to_numpy(free).tolist() == [0, 7]

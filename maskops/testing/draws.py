@@ -26,6 +26,7 @@ FILTERED_DRAWS: list[tuple[str, dict[str, Any]]] = [
     ("normal", {"min_p": 0.2}),
     ("flat", {"top_p": 0.005}),
     ("ranked", {"top_p": 0.95, "temperature": 1.5}),
+    ("ranked", {"top_k": 600, "top_p": 0.9, "temperature": 3.0}),
     ("equal", {"top_k": 9}),
     ("equal", {"top_p": 0.3}),
     ("few values", {"top_k": 1100, "top_p": 0.7}),

@@ -35,10 +35,10 @@ def shaped_logits(rng: np.random.Generator, shape: str, width: int, dtype: str) 
 
 def random_settings(rng: np.random.Generator, rows: int) -> dict[str, Array]:
     return {
-        "temperature": rng.choice(np.float32([0, 0.3, 0.7, 1, 1, 1, 2.5]), rows),
+        "temperature": rng.choice(np.array([0, 0.3, 0.7, 1, 1, 1, 2.5], np.float32), rows),
         "top_k": rng.choice([0, 0, -1, 1, 2, 50, 256, 257, 1000, 20_000, 2**40], rows),
-        "top_p": rng.choice(np.float32([1, 1, 0, 0.01, 0.5, 0.9, 0.95, 0.999]), rows),
-        "min_p": rng.choice(np.float32([0, 0, 0, 1e-4, 0.05, 1]), rows),
+        "top_p": rng.choice(np.array([1, 1, 0, 0.01, 0.5, 0.9, 0.95, 0.999], np.float32), rows),
+        "min_p": rng.choice(np.array([0, 0, 0, 1e-4, 0.05, 1], np.float32), rows),
     }
 
 
@@ -120,14 +120,14 @@ class FilterTests(Target):
         assert self.kept(logits, None, "bfloat16", top_k=5) == [3, 1500, 4000, 0, 1]
 
     def test_top_p_after_names_its_total(self) -> None:
-        logits = np.log(np.float32([0.4, 0.3, 0.2, 0.1]))
+        logits = np.log(np.array([0.4, 0.3, 0.2, 0.1], np.float32))
         assert self.kept(logits, top_k=3, top_p=0.75) == [0, 1]
         assert self.kept(logits, top_k=3, top_p=0.75, top_p_after=()) == [0, 1, 2]
         assert self.kept(logits, min_p=0.4, top_p=0.75) == [0, 1, 2]
         assert self.kept(logits, min_p=0.4, top_p=0.75, top_p_after=["min_p"]) == [0, 1]
 
     def test_missing_logprobs(self) -> None:
-        bitmask = self.array(np.int32([0b1010]))
+        bitmask = self.array(np.array([0b1010], np.int32))
         result = masked_sample(self.array(np.ones(4)), bitmask, logprobs=5, backend=self.backend)
         assert to_numpy(result.top_ids).tolist() == [1, 3, -1, -1, -1]
         expected = [-math.log(2)] * 2 + [-math.inf] * 3

@@ -86,6 +86,7 @@ def test_triton_compiles_where_its_cache_cannot_be_written():
         from triton.backends.compiler import GPUTarget
         from maskops.backends.triton import launch
         from maskops.backends.triton.sampler.merge import MergeArguments, merge_masks
-        print(launch.compile_for(GPUTarget("cuda", 90, 32), merge_masks, MergeArguments, 4, None).name)
+        target = GPUTarget("cuda", 90, 32)
+        print(launch.compile_for(target, merge_masks, MergeArguments, 4, None).name)
     """
     assert run_python(code, TRITON_CACHE_DIR="/proc/unwritable") == "merge_masks"

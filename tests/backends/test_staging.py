@@ -364,7 +364,8 @@ def test_under_a_green_context():
         context = GreenContext.create(num_sms=16, device_id=0)
         context.set_context()
         for rows, words, options in (
-            (1, bitmask, {}), (200, bitmask, {}), (200, bitmask.pin_memory(), {"non_blocking": True}),
+            (1, bitmask, {}), (200, bitmask, {}),
+            (200, bitmask.pin_memory(), {"non_blocking": True}),
             (200, bitmask.cuda(), {"indices": range(200)}),
         ):
             torch.cuda._sleep(10**8)

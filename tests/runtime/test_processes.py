@@ -91,7 +91,8 @@ def test_numba_compiles_once_for_all_processes(tmp_path):
 def test_the_vector_code_on_processors_with_fewer_instructions(name, features, tmp_path):
     code = """
         import sys, pytest
-        sys.exit(pytest.main(["-q", "tests/backends/test_conformance.py::TestNumba", "-k", "random"]))
+        tests = "tests/backends/test_conformance.py::TestNumba"
+        sys.exit(pytest.main(["-q", tests, "-k", "random"]))
     """
     settings = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": tmp_path}
     assert "2 passed" in run_python(code, **settings)

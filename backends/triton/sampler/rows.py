@@ -14,7 +14,7 @@ from maskops.contract import sampling
 
 GROUP = tl.constexpr(256)
 GROUP_LANES = tl.constexpr(8)
-"""The threads that share a group. Each takes 32 tokens, and together they read whole cache lines."""
+"""The threads that share a group. Each takes 32 tokens, and together they read whole lines."""
 
 GROUP_BLOCK = tl.constexpr(1024)
 """How many groups' summaries a program handles at once."""

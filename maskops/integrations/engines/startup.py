@@ -36,7 +36,7 @@ class Engine(NamedTuple):
         works = f"maskops {maskops.__version__} works with {self.package} {self.versions}"
         if given not in self.call_sites:
             raise SystemExit(f"{MODE_VARIABLE} is {given!r}; expected mask or sample. {works}.")
-        mode: Mode = given  # type: ignore[assignment]
+        mode: Mode = given
         sites = self.call_sites["mask"] | self.call_sites[mode]
         if changed := [site for site in sites if self.fingerprint(site) != sites[site]]:
             installed = importlib.metadata.version(self.package)

@@ -25,7 +25,9 @@ VLLM = Engine(
             "gpu/model_runner.py:GPUModelRunner.sample": 0x6B609CAF,
             "gpu/structured_outputs.py:StructuredOutputsWorker.apply_grammar_bitmask": 0xE1CA46AF,
             "cpu/standalone_model_runner.py:StandaloneCPUModelRunner.sample": 0x5A837369,
-            "cpu/structured_outputs.py:CPUStructuredOutputsWorker.apply_grammar_bitmask": 0xB6B2395D,
+            "cpu/structured_outputs.py:CPUStructuredOutputsWorker.apply_grammar_bitmask": (
+                0xB6B2395D
+            ),
         },
         "sample": {
             "gpu/sample/sampler.py:Sampler.__call__": 0xD9E03250,
@@ -113,7 +115,8 @@ class _Masker:
             return
         first_rows = {request: self._stride * n for n, request in enumerate(grammar_req_ids)}
         requests = input_batch.req_ids
-        if input_batch.num_draft_tokens or len(logits) != len(requests):
+        has_drafts = self._stride > 1 and input_batch.num_draft_tokens
+        if has_drafts or len(logits) != len(requests):
             starts = [first_rows.get(request, _UNCONSTRAINED) for request in requests]
             rows = _rows_of_drafts(starts, input_batch.cu_num_logits, len(logits))
             apply_token_bitmask_inplace(logits, grammar_bitmask, bitmask_indices=rows)
