@@ -19,6 +19,10 @@ from maskops.runtime.cuda_driver import Kernel
 _CHOOSE_TILES: list[Tile] = [(4,), (1,), (2,), (8,)]
 """The steps, of 1,024 tokens, that one warp summarises."""
 
+# A kernel's key in Triton's cache depends on which of its helpers were hashed before it. A fixed
+# order spares a process that samples first from compiling what another already has.
+hash(mask_logits)
+
 
 class TritonBackend(GpuBackend):
     fuses = SAMPLING_FEATURES

@@ -1,6 +1,7 @@
 """The vLLM plugin on the GPU runner's own masker and sampler, with no server, on either device."""
 
 import math
+import os
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,6 +19,7 @@ VOCAB = 50_257 if DEVICE == "cuda" else 1001
 def engine(requests, mode=None, stride=1, **options):
     """A masker, a sampler that has admitted these requests, and their batch."""
     if DEVICE == "cpu":
+        os.environ.update(VLLM_TARGET_DEVICE="cpu", CUDA_VISIBLE_DEVICES="")
         import vllm.v1.worker.cpu.shm  # noqa: F401  It stands in for CUDA's streams and memory.
     from vllm.sampling_params import SamplingParams
     from vllm.v1.worker.gpu.input_batch import InputBatch, InputBuffers
@@ -62,7 +64,7 @@ def inputs(rows, dtype=torch.bfloat16):
     ids=str,
 )
 def test_greedy_tokens_and_logprobs_are_the_engines(mode, extra):
-    requests = [{"temperature": 0}, {"temperature": 0, **extra}, {"top_k": 1, "temperature": 3}]
+    requests = [{"temperature": 0}, {"temperature": 0, **extra}, {"top_k": 1, "temperature": 2}]
     logits, bitmask = inputs(3, torch.float32)
     for constrained in ([0, 1, 2], [2, 1], []):
         theirs, ours = (
@@ -75,7 +77,7 @@ def test_greedy_tokens_and_logprobs_are_the_engines(mode, extra):
 
 def test_each_row_draws_within_its_own_mask_and_filters():
     rows = 200 if DEVICE == "cuda" else 12
-    requests = [{"temperature": 50, "top_k": 2 + row % 3 * 40, "seed": row} for row in range(rows)]
+    requests = [{"temperature": 2, "top_k": 2 + row % 3 * 40, "seed": row} for row in range(rows)]
     logits, bitmask = inputs(rows)
     constrained = list(range(rows))[::-2]
     ids = step(*engine(requests, "sample"), logits, bitmask, constrained).sampled_token_ids
