@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from maskops.arrays.library import HOST, Array, as_rows
-from maskops.arrays.lookup import adopted, library_of
+from maskops.arrays.lookup import adopted, layout_of, library_of
 from maskops.contract.backend import Masker, Sampler
 from maskops.contract.sampling import FILTERS, MAX_TEMPERATURE, Sampled, Sampling
 from maskops.contract.selection import Selection
@@ -47,11 +47,12 @@ def plain_sampler(spec: Spec, prepare_mask: Callable[[Spec], Masker]) -> Sampler
                 masked[...] = library.cast(values, layout.dtype)
                 mask(masked, bitmask, selection)
                 values = masked
-            settings, parts = row_settings(spec, sampling, rows), []
+            settings, modes = row_settings(spec, sampling, rows), modes_of(spec, sampling)
+            parts = []
             for start in range(0, rows, rows_at_once):
                 part = slice(start, start + rows_at_once)
                 own = settings and RowSettings(*(column[part] for column in settings))
-                parts.append(sample_masked(spec, sampling, values[part], own))
+                parts.append(sample_masked(spec, modes, values[part], own))
             arrays = [library.module.concatenate(pieces) for pieces in zip(*parts, strict=True)]
         return arrays[0] if sampling.logprobs is None else Sampled(*arrays)
 
@@ -97,78 +98,128 @@ def row_settings(spec: Spec, sampling: Sampling, rows: int) -> RowSettings | Non
     )
 
 
-def sample_masked(
-    spec: Spec, sampling: Sampling, masked: Array, settings: RowSettings | None
-) -> tuple[Array, ...]:
-    """The ids, or the arrays of a `Sampled`, for rows of logits that are already masked.
+def modes_of(spec: Spec, sampling: Sampling) -> Sampling:
+    """What `sample_masked` reads of it. Few values occur, so that few forms have to be compiled.
 
-    It reads only the last four fields of `sampling`, so that one compiled form serves all settings.
+    Its `top_k` is a power of two that no row's exceeds, or 0 if any token may matter.
     """
+    needs_all = "top_p" in spec.sampling and not sampling.top_p_after_top_k
+    top_k: Any = 0 if needs_all else sampling.top_k
+    if not isinstance(top_k, int):
+        is_known = layout_of(top_k).device == HOST and top_k.min() > 0
+        top_k = int(top_k.max()) if is_known else 0
+    return Sampling(
+        0.0, 1 << (top_k - 1).bit_length() if top_k > 0 else 0, 1.0, 0.0, 0, 0, *sampling[6:]
+    )
+
+
+def sample_masked(
+    spec: Spec, modes: Sampling, masked: Array, settings: RowSettings | None
+) -> tuple[Array, ...]:
+    """The ids, or the arrays of a `Sampled`, for rows of logits that are already masked."""
     library, device, xp = spec.logits.library, spec.logits.device, spec.logits.library.module
     values = library.cast(masked, f"float{max(32, 8 * spec.logits.itemsize)}")
-    top, first = library.row_maxima(values), xp.argmax(values, axis=1)[:, None]
+    first = xp.argmax(values, axis=1)[:, None]
+    top = library.take_along_rows(values, first)
     is_alive = (top > -math.inf) & ~xp.isnan(values).any(axis=1, keepdims=True)
 
     def token_ids(columns: Array, exist: Array) -> Array:
         return xp.where(exist, library.cast(columns, library.id_dtype) + spec.vocab_offset, -1)
 
-    if settings is None and sampling.logprobs is None:
+    if settings is None and modes.logprobs is None:
         return (token_ids(first, is_alive)[:, 0],)
 
-    width = -(-max(spec.columns, sampling.logprobs or 0) // _GROUP) * _GROUP
+    width = -(-max(spec.columns, modes.logprobs or 0) // _GROUP) * _GROUP
     if width > spec.columns:
         shape, dtype = (len(values), width - spec.columns), f"float{8 * values.itemsize}"
         values = xp.concatenate([values, library.full(shape, -math.inf, dtype, device)], axis=1)
-    columns = library.arange(width, device)
-    # A first logit of +inf is the row's only candidate.
-    values = xp.where(top < math.inf, values, xp.where(columns == first, 0.0, -math.inf))
-    top = xp.where(xp.isfinite(top), top, 0.0)
-    described = log_weights = library.cast(values - top, "float32")
-    chosen, is_described = first, values > -math.inf
+    # A first logit of +inf is the row's only candidate, so its weights are of no interest.
+    is_weighed = is_alive & (top < math.inf)
+    top = xp.where(is_weighed, top, 0.0)
+    chosen, temperature = first, 1.0
     if settings is not None:
-        draws = settings.temperature > 0
-        temperature = xp.clip(settings.temperature, 1 / MAX_TEMPERATURE, MAX_TEMPERATURE)
-        temperature = xp.where(draws, temperature, 1.0)
-        log_weights = log_weights / temperature
-        described = described if sampling.logprobs_after == "mask" else log_weights
+        draws = (settings.temperature > 0) & is_weighed
+        clamped = xp.clip(settings.temperature, 1 / MAX_TEMPERATURE, MAX_TEMPERATURE)
+        temperature = xp.where(draws, clamped, 1.0)
+        near, groups = _best_groups(spec, values, modes.top_k)
+        weights, kept = xp.exp(_log_weights(spec, near, top, temperature)), width
         if spec.sampling & FILTERS:
-            is_kept = _kept(spec, sampling, values, top, temperature, settings) | ~draws
-            log_weights = xp.where(is_kept, log_weights, -math.inf)
-            if sampling.logprobs_after == "filters":
-                described, is_described = log_weights, is_described & is_kept
-        chosen = xp.where(draws, _drawn(spec, xp.exp(log_weights), settings), first)
+            is_kept, kept = _kept(spec, modes, near, top, temperature, settings)
+            weights = weights * is_kept
+        chosen = xp.where(draws, _drawn(spec, weights, groups, settings), first)
     ids = token_ids(chosen, is_alive)[:, 0]
-    if sampling.logprobs is None:
+    if modes.logprobs is None:
         return (ids,)
 
-    logprobs = described - xp.log(xp.exp(described).sum(axis=1, keepdims=True))
-    logprobs = xp.where(is_alive, logprobs, -math.inf)
-    leaders = library.stable_argsort(-values) if sampling.logprobs > 1 else first
-    leaders = leaders[:, : sampling.logprobs]
+    temperature = 1.0 if modes.logprobs_after == "mask" else temperature
+    total = xp.exp(_log_weights(spec, values, top, temperature)).sum(axis=1, keepdims=True)
+    listed = xp.where(is_weighed, width, library.cast(is_alive, "int32"))
+    if settings is not None and modes.logprobs_after == "filters":
+        total = xp.where(draws, weights.sum(axis=1, keepdims=True), total)
+        listed = xp.where(draws, kept, listed)
+
+    def logprobs_of(columns: Array, exist: Array) -> Array:
+        own = _log_weights(spec, library.take_along_rows(values, columns), top, temperature)
+        return xp.where(exist, xp.where(is_weighed, own - xp.log(total), 0.0), -math.inf)
+
+    leaders = _leaders(spec, values, modes.logprobs)
+    exist = library.take_along_rows(values, leaders) > -math.inf
+    exist = exist & (library.arange(modes.logprobs, device) < listed)
     return (
         ids,
-        library.take_along_rows(logprobs, chosen)[:, 0],
-        token_ids(leaders, library.take_along_rows(is_described, leaders) & is_alive),
-        library.take_along_rows(logprobs, leaders),
+        logprobs_of(chosen, is_alive)[:, 0],
+        token_ids(leaders, exist),
+        logprobs_of(leaders, exist),
     )
 
 
+def _log_weights(spec: Spec, values: Array, top: Array, temperature: Array) -> Array:
+    return spec.logits.library.cast(values - top, "float32") / temperature
+
+
+def _best_groups(spec: Spec, values: Array, k: int) -> tuple[Array, Array]:
+    """The logits of the k groups that hold the k best tokens, in order, and those groups' numbers.
+
+    With k at 0 it gives every group.
+    """
+    library, device, count = spec.logits.library, spec.logits.device, values.shape[1] // _GROUP
+    if not 0 < k < count:
+        return values, library.module.broadcast_to(
+            library.arange(count, device), (len(values), count)
+        )
+    by_group = values.reshape(-1, _GROUP)
+    tops = library.row_maxima(by_group).reshape(-1, count)
+    groups = library.sort(library.cast(library.stable_argsort(-tops)[:, :k], "int32"))
+    places = groups + library.arange(len(values), device)[:, None] * count
+    return by_group[places].reshape(len(values), -1), groups
+
+
+def _leaders(spec: Spec, values: Array, count: int) -> Array:
+    """The columns of each row's first tokens."""
+    library = spec.logits.library
+    near, groups = _best_groups(spec, values, max(count, 1))
+    places = library.stable_argsort(-near)[:, :count]
+    return library.take_along_rows(groups, places // _GROUP) * _GROUP + places % _GROUP
+
+
 def _kept(
-    spec: Spec, sampling: Sampling, values: Array, top: Array, temperature: Array,
+    spec: Spec, modes: Sampling, values: Array, top: Array, temperature: Array,
     settings: RowSettings,
-) -> Array:  # fmt: skip
-    """Which tokens top-k, min-p and top-p all keep."""
+) -> tuple[Array, Array]:  # fmt: skip
+    """Which tokens top-k, min-p and top-p all keep, and how many."""
     library, device, xp = spec.logits.library, spec.logits.device, spec.logits.library.module
     top_k, top_p, min_p = settings.top_k, settings.top_p, settings.min_p
     ordered = -library.sort(-values)
-    log_weights = library.cast(ordered - top, "float32") / temperature
-    in_top_k = library.arange(values.shape[1], device) < xp.where(top_k > 0, top_k, 2**31 - 1)
+    if modes.top_k:
+        ordered = ordered[:, : max(modes.top_k, _GROUP)]
+    log_weights = _log_weights(spec, ordered, top, temperature)
+    in_top_k = library.arange(ordered.shape[1], device) < xp.where(top_k > 0, top_k, 2**31 - 1)
     in_min_p = log_weights >= xp.log(xp.where((min_p > 0) & (min_p <= 1), min_p, 0.0))
     is_kept = in_top_k & in_min_p
     if "top_p" in spec.sampling:
         counted = weights = library.cast(xp.exp(log_weights), library.widest_float(device))
-        counted = counted * in_top_k if sampling.top_p_after_top_k else counted
-        counted = counted * in_min_p if sampling.top_p_after_min_p else counted
+        counted = counted * in_top_k if modes.top_p_after_top_k else counted
+        counted = counted * in_min_p if modes.top_p_after_min_p else counted
         within = xp.cumsum(weights.reshape(len(values), -1, _GROUP), axis=2)
         totals = within[:, :, -1:]
         before = (xp.cumsum(totals, axis=1) - totals + within).reshape(weights.shape) - weights
@@ -178,22 +229,23 @@ def _kept(
     last = library.take_along_rows(ordered, count - 1)
     is_above, is_level = values > last, values == last
     room = count - is_above.sum(axis=1, keepdims=True)
-    return is_above | (is_level & (xp.cumsum(library.cast(is_level, "int32"), axis=1) <= room))
+    ties = xp.cumsum(library.cast(is_level, "int32"), axis=1)
+    return is_above | (is_level & (ties <= room)), count
 
 
-def _drawn(spec: Spec, weights: Array, settings: RowSettings) -> Array:
+def _drawn(spec: Spec, weights: Array, groups: Array, settings: RowSettings) -> Array:
     """An exponential race between the groups, then one within the winner."""
     library, device, xp = spec.logits.library, spec.logits.device, spec.logits.library.module
 
-    def winner(entrants: Array, first_counter: int) -> Array:
-        counters = library.arange(entrants.shape[1], device) + first_counter
+    def winner(entrants: Array, counters: Array) -> Array:
         bits = _mix(_mix(counters + settings.key) ^ settings.second_key) & (2**31 - 1)
         uniform = xp.clip((library.cast(bits, "float32") + 0.5) * 2.0**-31, 0.0, 1 - 2.0**-24)
         return xp.argmax(entrants / -xp.log1p(-uniform), axis=1)[:, None]
 
-    start = winner(weights.reshape(len(weights), -1, _GROUP).sum(axis=2), _GROUP) * _GROUP
-    places = library.cast(start, "int32") + library.arange(_GROUP, device)
-    return start + winner(library.take_along_rows(weights, places), 0)
+    places = library.arange(_GROUP, device)
+    won = winner(weights.reshape(len(weights), -1, _GROUP).sum(axis=2), groups + _GROUP)
+    own = library.take_along_rows(weights, library.cast(won, "int32") * _GROUP + places)
+    return library.take_along_rows(groups, won) * _GROUP + winner(own, places)
 
 
 def _mix(bits: Array) -> Array:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from maskops.backends.cpu_numba.bitmask import (
     ALL,
     SCAN_COLUMNS,
@@ -16,14 +18,18 @@ from maskops.backends.cpu_numba.bitmask import (
 )
 from maskops.backends.cpu_numba.vectors import (
     add_lanes,
+    count_bits,
     gather_lanes,
+    has_nan,
     lane_at,
     lane_weights,
     lanes_ahead,
     lanewise_max,
     largest_lane,
     load_lanes,
+    load_nothing,
     lowest_bit,
+    prefetch_lanes,
     size_of,
     sum_lanes,
 )
@@ -60,6 +66,15 @@ class Scratch(NamedTuple):
 
 
 @inlined
+def new_scratch(columns: int) -> Scratch:
+    """One block, which malloc keeps between calls. Only pages that a list reaches are touched."""
+    groups = -(-columns // GROUP)
+    block = np.empty(2 * groups + 3 * columns)
+    summaries, lists = block[: 2 * groups].reshape(2, -1), block[2 * groups :].reshape(3, -1)
+    return Scratch(summaries[0], summaries[1], lists[0], lists[1].view(np.int32), lists[2])
+
+
+@inlined
 def _allowed(row: Row, column: int) -> int:
     bits = ALL if row.is_free else word_at(row.mask, column)
     return bits if column + 32 <= row.columns else bits & ((1 << (row.columns - column)) - 1)
@@ -87,6 +102,31 @@ def is_ahead(value: float, column: int, bound: Bound) -> bool:
     return (value > bound.value) | ((value == bound.value) & (column < bound.column))
 
 
+@inlined
+def _is_dense(row: Row, first: int) -> bool:
+    """Whether the group from this column can be read in whole vectors, with no checks."""
+    return row.stride == size_of(row.fill) and first + GROUP <= row.columns
+
+
+@inlined
+def _group_top(row: Row, first: int, words: int) -> float:
+    """`words` has a bit for each of the group's words that may allow a token."""
+    size, best, is_nan = size_of(row.fill), load_nothing(row.fill), False
+    if words == 255 and _is_dense(row, first):
+        for column in range(first, first + GROUP, 32):
+            allowed = ALL if row.is_free else word_at(row.mask, column)
+            lanes = load_lanes(row.address + column * size, allowed, row.fill)
+            prefetch_lanes(row.address + column * size, row.fill)
+            best, is_nan = lanewise_max(best, lanes), is_nan | has_nan(lanes)
+        words = 0
+    while words:
+        column = first + 32 * lowest_bit(words)
+        lanes = _lanes(row, column, _allowed(row, column))
+        best, is_nan = lanewise_max(best, lanes), is_nan | has_nan(lanes)
+        words &= words - 1
+    return math.nan if is_nan else largest_lane(best)
+
+
 @function
 def summarise(row: Row, tops: Any) -> tuple[float, int]:
     """Fills in each group's top. Gives the row's, or NaN if it has one, and the logits read."""
@@ -96,20 +136,34 @@ def summarise(row: Row, tops: Any) -> tuple[float, int]:
         busy = ALL if row.is_free else scan(row.mask, first, 0)
         if first + SCAN_COLUMNS > row.columns:
             busy &= (1 << ((row.columns - first + 31) >> 5)) - 1
+        read += 32 * count_bits(busy)
         while busy:
             group = lowest_bit(busy) >> 3
-            words, best = busy & (255 << 8 * group), gather_lanes(0, 0, 0, row.fill)
-            busy ^= words
-            while words:
-                column = first + 32 * lowest_bit(words)
-                best = lanewise_max(best, _lanes(row, column, _allowed(row, column)))
-                words &= words - 1
-                read += 32
-            value = tops[first // GROUP + group] = largest_lane(best)
+            value = _group_top(row, first + group * GROUP, busy >> 8 * group & 255)
             if math.isnan(value):
                 return value, read
-            top = max(top, value)
+            tops[first // GROUP + group], top = value, max(top, value)
+            busy &= ~(255 << 8 * group)
     return top, read
+
+
+@inlined
+def _group_mass(row: Row, first: int, top: float, scale: float, bound: Bound) -> float:
+    sums = lane_weights(load_nothing(row.fill), top, scale)
+    if bound.value == -math.inf and _is_dense(row, first):
+        for column in range(first, first + GROUP, 32):
+            allowed = ALL if row.is_free else word_at(row.mask, column)
+            if allowed:
+                lanes = load_lanes(row.address + column * row.stride, allowed, row.fill)
+                sums = add_lanes(sums, lane_weights(lanes, top, scale))
+        return sum_lanes(sums)
+    for column in range(first, min(first + GROUP, row.columns), 32):
+        wanted = _allowed(row, column)
+        if wanted:
+            wanted &= _ahead(_lanes(row, column, wanted), column, bound)
+        if wanted:
+            sums = add_lanes(sums, lane_weights(_lanes(row, column, wanted), top, scale))
+    return sum_lanes(sums)
 
 
 @function
@@ -117,16 +171,9 @@ def weigh_ahead(row: Row, scratch: Scratch, top: float, scale: float, bound: Bou
     """Fills in each group's weight of the tokens ahead of the bound, and gives their total."""
     total = 0.0
     for group in range(len(scratch.tops)):
-        mass, first = 0.0, group * GROUP
-        if is_ahead(scratch.tops[group], first, bound):
-            sums = lane_weights(gather_lanes(0, 0, 0, row.fill), top, scale)
-            for column in range(first, min(first + GROUP, row.columns), 32):
-                wanted = _allowed(row, column)
-                if wanted and bound.value > -math.inf:
-                    wanted &= _ahead(_lanes(row, column, wanted), column, bound)
-                if wanted:
-                    sums = add_lanes(sums, lane_weights(_lanes(row, column, wanted), top, scale))
-            mass = sum_lanes(sums)
+        mass = 0.0
+        if is_ahead(scratch.tops[group], group * GROUP, bound):
+            mass = _group_mass(row, group * GROUP, top, scale, bound)
         scratch.masses[group] = mass
         total += mass
     return total

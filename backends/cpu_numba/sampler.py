@@ -28,7 +28,6 @@ from maskops.backends.cpu_numba.bitmask import (
     read_integer,
 )
 from maskops.backends.cpu_numba.candidates import (
-    GROUP,
     UNLIMITED,
     Bound,
     Row,
@@ -37,6 +36,7 @@ from maskops.backends.cpu_numba.candidates import (
     is_ahead,
     list_best,
     logit_at,
+    new_scratch,
     select,
     sort_list,
     summarise,
@@ -232,16 +232,8 @@ def sample_rows(pointer: Any) -> int:
     call = _load_call(pointer)
     arrays, geometry, budget = call.mask.arrays, call.mask.geometry, call.share.budget
     number, stop = own_entries(call.share)
-    fill, columns, groups = (
-        as_logit(pointer, geometry.fill),
-        geometry.columns,
-        -(-geometry.columns // GROUP),
-    )
-    # Only the pages that a row's list reaches are ever touched.
-    scratch = Scratch(
-        np.empty(groups), np.empty(groups), np.empty(columns), np.empty(columns, np.int32),
-        np.empty(columns),
-    )  # fmt: skip
+    fill, columns = as_logit(pointer, geometry.fill), geometry.columns
+    scratch = new_scratch(columns)
     while budget > 0 and number < stop:
         mask_row = read_integer(call.mask.mask_rows, number, number) if arrays.entries else -1
         start, mask = arrays.logits + number * geometry.row_stride, open_mask(call.mask, mask_row)

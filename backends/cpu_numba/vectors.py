@@ -24,6 +24,7 @@ LOGIT_TYPES = {
     "float64": types.uint64,
 }
 SCAN_WORDS = 32
+_PREFETCH_BYTES = 4096
 _I32, _F32 = ir.IntType(32), ir.FloatType()
 
 
@@ -152,6 +153,21 @@ def lowest_bit(typing: Any, bits: Any) -> Any:
 
 
 @intrinsic
+def prefetch_lanes(typing: Any, address: Any, fill: Any) -> Any:
+    """Asks for the logits that a walk along the row will reach soon. No address can fault."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
+        prefetch = builder.module.declare_intrinsic("llvm.prefetch", [cgutils.voidptr_t], kind)
+        for offset in range(_PREFETCH_BYTES, _PREFETCH_BYTES + 4 * fill.bitwidth, 64):
+            line = builder.add(arguments[0], arguments[0].type(offset))
+            read, every_cache, data = _I32(0), _I32(3), _I32(1)
+            builder.call(prefetch, [builder.inttoptr(line, kind.args[0]), read, every_cache, data])
+
+    return types.void(types.int64, fill), emit
+
+
+@intrinsic
 def fill_lanes(typing: Any, address: Any, fill: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         # 32 bytes at a time: without a load before them, 64-byte stores measure slower.
@@ -221,6 +237,14 @@ def _lanes_for(fill: Any) -> Lanes:
 
 
 @intrinsic
+def load_nothing(typing: Any, fill: Any) -> Any:
+    """-inf in every lane."""
+    return _lanes_for(fill)(fill), lambda _, builder, __, given: _as_floats(
+        builder, _splat(builder, given[0]), fill
+    )
+
+
+@intrinsic
 def load_lanes(typing: Any, address: Any, allowed: Any, fill: Any) -> Any:
     """32 neighbouring logits as floats, with -inf for those not allowed."""
 
@@ -252,9 +276,17 @@ def gather_lanes(typing: Any, address: Any, stride: Any, allowed: Any, fill: Any
 
 
 def _larger(builder: Any, left: Any, right: Any) -> Any:
-    """NaN wins, from either side."""
-    larger = builder.select(builder.fcmp_ordered(">", right, left), right, left)
-    return builder.select(builder.fcmp_unordered("uno", right, right), right, larger)
+    """One instruction, as it leaves NaN to `has_nan`."""
+    return builder.select(builder.fcmp_ordered(">", right, left), right, left)
+
+
+@intrinsic
+def has_nan(typing: Any, lanes: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        flags = builder.bitcast(builder.fcmp_unordered("uno", arguments[0], arguments[0]), _I32)
+        return builder.icmp_unsigned("!=", flags, _I32(0))
+
+    return types.boolean(lanes), emit
 
 
 @intrinsic

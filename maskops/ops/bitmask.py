@@ -91,15 +91,16 @@ def gather_token_bitmask(bitmask: Array, token_ids: Sequence[int] | Array) -> Ar
     check_reachable("token_ids", ids_layout.device, layout.device)
 
     def gather(library: Library, device: Device, words: Array) -> Array:
-        ids, xp = token_ids, library.module
+        ids: Array = token_ids
         if ids_layout.device == HOST and not library.is_mutable:  # Their integers have 32 bits.
             ids = np.clip(ids_layout.library.to_numpy(ids), -1, 2**31 - 1).astype(np.int32)
         ids = adopted(ids, library, device)
         if not layout.width:
             return library.full((len(words), word_count(ids_layout.width)), 0, "int32", device)
+        ids = library.cast(ids, "int32") if ids.itemsize < 4 else ids
         exists = (ids >= 0) & (ids < 32 * layout.width)
-        bits = library.cast(xp.where(exists, 2 ** (ids & 7), 0), "uint8")
-        octets, places = _octets(library, words), xp.where(exists, ids >> 3, 0)
+        bits = _bit_values(library, device)[ids & 7] * exists
+        octets, places = _octets(library, words), (ids >> 3) * exists
         picked = octets.take(places, axis=1) if library.name == "numpy" else octets[:, places]
         return _packed(library, device, picked & bits)
 

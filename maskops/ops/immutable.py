@@ -11,7 +11,7 @@ import numpy as np
 
 from maskops.arrays.library import Array, as_rows
 from maskops.arrays.lookup import LIBRARY_BY_TYPE, adopted, is_dispatched_tensor, library_of
-from maskops.backends.plain_sampler import RowSettings, row_settings, sample_masked
+from maskops.backends.plain_sampler import RowSettings, modes_of, row_settings, sample_masked
 from maskops.backends.words import signed_words, words_from
 from maskops.contract.backend import BackendError
 from maskops.contract.options import Options
@@ -63,7 +63,7 @@ def sample(
         )
     sampling = SettingsReader(spec.logits)(rows, *given)
     if rows and spec.columns:
-        run = _sampler(spec, Sampling(0.0, 0, 1.0, 0.0, 0, 0, *sampling[6:]))
+        run = _sampler(spec, modes_of(spec, sampling))
         settings = row_settings(spec, sampling, rows)
         results = run(logits, arrays, list(settings or ()))
         result = results[0] if sampling.logprobs is None else Sampled(*results)

@@ -153,6 +153,8 @@ class DrawTests(Target):
         for row in range(3):
             numbers = {name: column[row].item() for name, column in settings.items()}
             assert to_numpy(draw(every[row:], **numbers))[0] == expected[row]
+        settings["top_k"] = np.where(every == 0, 0, 3)  # One row changes how a batch is served.
+        assert to_numpy(draw(every))[1:].tolist() == to_numpy(draw(every[1:])).tolist()
 
     @pytest.mark.parametrize("on_host", [True, False])
     def test_each_row_has_its_own_temperature(self, on_host: bool) -> None:

@@ -134,6 +134,8 @@ def test_sampling_matches_the_reference(xp, dtype, after):
     shapes = ["normal", "ranked", "equal", "few values"] * 3
     values = np.stack([shaped_logits(rng, shape, width, dtype) for shape in shapes])
     allowed, settings = rng.random((rows, width)) < 0.6, random_settings(rng, rows)
+    if dtype == "bfloat16":  # Small enough that most groups of tokens are left out.
+        settings["top_k"] = np.arange(rows) % 2 + 1
     allowed[0], values[1] = False, math.nan
     logits = xp.array(values.astype(np.float32)).astype(getattr(xp, dtype))
     bitmask = xp.array(maskops.pack_token_bitmask(allowed))
