@@ -4,13 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from maskops.arrays.library import Array, as_rows
-from maskops.arrays.lookup import LIBRARY_BY_TYPE, adopted, is_dispatched_tensor, library_of
+from maskops.arrays.library import HOST, Array, as_rows
+from maskops.arrays.lookup import (
+    LIBRARY_BY_TYPE,
+    adopted,
+    is_dispatched_tensor,
+    library_named,
+    library_of,
+)
 from maskops.backends.plain_sampler import RowSettings, modes_of, row_settings, sample_masked
 from maskops.backends.words import signed_words, words_from
 from maskops.contract.backend import BackendError
@@ -22,9 +29,9 @@ from maskops.contract.settings import SettingsReader
 from maskops.contract.spec import Spec
 from maskops.dispatch.plans import checked_call
 from maskops.dispatch.registry import canonical
+from maskops.ops.bitmask import pack_token_bitmask
 from maskops.runtime.process import CACHE_SIZE, remember
 
-_BIT_VALUES = (1 << np.arange(32, dtype=np.uint32)).view(np.int32)
 _repeats: dict[Any, Callable[..., Array]] = {}
 
 
@@ -64,12 +71,20 @@ def sample(
     sampling = SettingsReader(spec.logits)(rows, *given)
     if rows and spec.columns:
         run = _sampler(spec, modes_of(spec, sampling))
-        settings = row_settings(spec, sampling, rows)
-        results = run(logits, arrays, list(settings or ()))
+        results = run(logits, arrays, _settings(spec, sampling, rows))
         result = results[0] if sampling.logprobs is None else Sampled(*results)
     else:
         result = nothing_sampled(spec.logits, rows, sampling.logprobs)
     return result if logits.ndim == 2 else only_row(result)
+
+
+def _settings(spec: Spec, sampling: Sampling, rows: int) -> list[Array]:
+    """Worked out in NumPy where they can be, as each uncompiled operation costs JAX 20 us."""
+    logits = spec.logits
+    if all(isinstance(value, (int, float, np.ndarray)) for value in sampling[:6]):
+        spec = replace(spec, logits=logits._replace(library=library_named("numpy"), device=HOST))
+    settings = row_settings(spec, sampling, rows) or ()
+    return [adopted(column, logits.library, logits.device) for column in settings]
 
 
 def _checked(
@@ -112,24 +127,25 @@ def _masked(
     if bitmask is None or not spec.columns:
         return logits
     library, device, xp = spec.logits.library, spec.logits.device, spec.logits.library.module
-    values, words = as_rows(logits), signed_words(library, as_rows(bitmask))
+    values, width = as_rows(logits), spec.logits.width
+    words = signed_words(library, as_rows(bitmask))
     words = words[: len(values)] if mask_rows is None else words
-    words = words_from(library, device, words, spec.vocab_offset, spec.columns)
+    words = words_from(library, device, words, spec.vocab_offset, width)
     if mask_rows is not None:
         # Two more rows: one that allows nothing, for a bad index, and one that allows all, for -1.
         extra = [library.full((1, words.shape[1]), word, "int32", device) for word in (0, -1)]
         picks = xp.where((mask_rows >= 0) & (mask_rows < len(words)), mask_rows, len(words))
         words = xp.concatenate([words, *extra])[xp.where(mask_rows == -1, len(words) + 1, picks)]
-    is_allowed = (words[:, :, None] & adopted(_BIT_VALUES, library, device)) != 0
+    if spec.columns < width:
+        is_left_alone = np.arange(32 * words.shape[1]) >= spec.columns
+        words = words | adopted(pack_token_bitmask(is_left_alone), library, device)
+    # Both compilers vectorise this flat form. Others, or slicing the logits, take up to ten times
+    # as long.
+    bits = (words[:, :, None] >> library.arange(32, device) & 1).reshape(len(words), -1)[:, :width]
     if rows is not None:  # A row may be named twice, and then both masks apply.
         spare = len(values)
         targets = xp.where((rows >= 0) & (rows < spare), rows, spare)
-        bans = library.full((spare + 1, *is_allowed.shape[1:]), 0, "int32", device)
-        is_allowed = bans.at[targets].add(library.cast(~is_allowed, "int32"))[:spare] == 0
-    if spec.columns == spec.logits.width == 32 * words.shape[1]:
-        return xp.where(is_allowed, values.reshape(is_allowed.shape), -math.inf).reshape(
-            logits.shape
+        bits = (
+            library.full((spare + 1, width), 1, "int32", device).at[targets].add(bits - 1)[:spare]
         )
-    is_allowed = is_allowed.reshape(len(values), -1)[:, : spec.columns]
-    masked = xp.where(is_allowed, values[:, : spec.columns], -math.inf)
-    return xp.concatenate([masked, values[:, spec.columns :]], axis=1).reshape(logits.shape)
+    return xp.where(bits.reshape(-1) == 1, logits.reshape(-1), -math.inf).reshape(logits.shape)

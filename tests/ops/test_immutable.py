@@ -155,6 +155,8 @@ def test_draws_fit_and_follow_traced_seeds_and_steps(xp):
     seeds = xp.arange(4000)
     first, again, later = (np.asarray(draw(logits, seeds, xp.array(step))) for step in (0, 0, 1))
     assert first.tolist() == again.tolist() != later.tolist()
+    on_host = maskops.masked_sample(logits, top_p=0.9, seed=np.arange(4000), step=1)
+    assert on_host.tolist() == later.tolist()
     shares = np.bincount(first, minlength=4) / 4000
     np.testing.assert_allclose(shares, np.array([0.5, 0.3, 0.15, 0]) / 0.95, atol=0.03)
     assert shares[3] == 0
