@@ -21,10 +21,10 @@ def test_the_cuda_source_compiles_with_no_headers(itemsize):
             for text in (*compiler_options(itemsize, tile, variant), "-arch=compute_75")
         ]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-        log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
+        log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
         nvrtc.nvrtcGetProgramLog(program, log)
         assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log.decode()
-        ptx = b" " * nvrtc.nvrtcGetPTXSize(program)[1]
+        ptx = bytearray(nvrtc.nvrtcGetPTXSize(program)[1])
         nvrtc.nvrtcGetPTX(program, ptx)
         assert b"st.global.v" in ptx
 

@@ -141,4 +141,4 @@ def test_tune_replaces_a_damaged_table_and_later_calls_use_it(monkeypatch):
     assert all(
         {"plugin", "cpu-numpy"} <= {rank.backend for rank in c.ranking} for c in section.cells
     )
-    assert str(path) in maskops.explain(torch.zeros(1, 64), random_bitmask(1, 64)).table
+    assert str(path) in maskops.explain(torch.zeros(2, 128_000), random_bitmask(2, 128_000)).table

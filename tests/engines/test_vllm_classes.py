@@ -94,7 +94,8 @@ def test_rows_with_no_token_give_the_engines_token():
         step(*engine([{"temperature": 0}] * 3, mode), logits, bitmask, [0, 2]).sampled_token_ids
         for mode in (None, "sample")
     )
-    assert ours.tolist() == theirs.tolist()
+    assert ours[::2].tolist() == theirs[::2].tolist()
+    assert ours[1] == 0  # For NaN, the engine's own answer depends on the device.
 
 
 def test_drafts_take_their_rows_from_the_device():

@@ -42,9 +42,8 @@ def dtensors(rank, ranks):
         for options in forms:
             sharded, expected = distribute_tensor(logits.clone(), mesh, placements), logits.clone()
             apply(expected, bitmask, **options)
-            assert torch.equal(
-                maskops.masked_argmax(sharded, bitmask, **options), expected.argmax(1)
-            )
+            best = expected[:, : options.get("vocab_size")].argmax(1)
+            assert torch.equal(maskops.masked_argmax(sharded, bitmask, **options), best)
             with CommDebugMode() as communication:
                 apply(sharded, bitmask, **options)
             assert communication.get_total_counts() == 0

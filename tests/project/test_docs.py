@@ -1,12 +1,16 @@
 """The docs' snippets, links and examples work."""
 
+import inspect
 import os
 import re
 
 import pytest
 from support import ROOT, needs, pip_install, run_python
 
+import maskops
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+NEEDS = {"migrating.md": ("xgrammar", "llguidance", "outlines_core"), "jax-mlx.md": ("jax",)}
 
 
 def snippets(page):
@@ -16,9 +20,7 @@ def snippets(page):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=needs("xgrammar", "llguidance", "outlines_core"))
-        if page.name == "migrating.md"
-        else pytest.param(page, id=page.name)
+        pytest.param(page, id=page.name, marks=needs(*NEEDS.get(page.name, ())))
         for page in PAGES
         if snippets(page)
     ],
@@ -35,6 +37,14 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_reference_gives_each_functions_signature():
+    text = " ".join((ROOT / "docs/reference.md").read_text("utf-8").replace('"', "'").split())
+    for function in filter(inspect.isfunction, (getattr(maskops, n) for n in maskops.__all__)):
+        parameters = inspect.signature(function).parameters.values()
+        bare = inspect.Signature([given.replace(annotation=given.empty) for given in parameters])
+        assert f"{function.__name__}{bare}" in text
 
 
 def test_the_quickstart():
