@@ -147,6 +147,7 @@ def c_structs(record: Any) -> str:
 
 pack_arrays, pack_vector = packer(Arrays), packer(Vector)
 NO_INDEX = pack_vector(0, 0, 0)
+_SEED_STRIDE = filled(Settings, count()).seed.stride
 NOTHING_LISTED = bytes(size_of(Listed))
 NO_INDICES = NO_INDEX + NO_INDEX + NOTHING_LISTED
 _pack_sampling = packer(tuple[Settings, Results])
@@ -187,8 +188,9 @@ def pack_indices(selection: Selection) -> bytes:
             packed += NO_INDEX
         elif type(index) is DeviceIndex:
             array, layout = index
-            address = layout.library.address(array)
-            packed += pack_vector(address, layout.column_stride, layout.itemsize)
+            packed += pack_vector(
+                layout.library.address(array), layout.column_stride, layout.itemsize
+            )
         else:
             packed += pack_vector(len(listed), 1, LISTED_ITEMSIZE)
             listed += index  # type: ignore[arg-type]
@@ -212,8 +214,9 @@ def sampling_packer(logits: Layout) -> Callable[[Sampling, int], tuple[Array | S
                 fields += value, 0, 0
             else:
                 size = value.itemsize
-                is_shared = value is settings[4] and value.shape[0] < rows
-                fields += address(value), 0 if is_shared else size, size
+                fields += address(value), size, size
+        if fields[_SEED_STRIDE] and settings[4].nbytes < rows * fields[_SEED_STRIDE]:
+            fields[_SEED_STRIDE] = 0  # One seed serves every row.
         after_top_k, after_min_p, top_count, after = sampling[6:]
         ids = new_ids(rows)
         if top_count is None:

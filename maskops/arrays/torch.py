@@ -131,7 +131,8 @@ class TorchLibrary(Library):
 
     @staticmethod
     def signature(array: Array) -> Hashable:
-        gradients = records_gradients(array)
+        may_record = array.requires_grad or _forward_ad_state[DUAL_LEVEL] >= 0
+        gradients = may_record and records_gradients(array)
         return array.shape, array.stride(), array.dtype, array.device, gradients, array.is_neg()
 
     @staticmethod
@@ -215,8 +216,8 @@ class TorchLibrary(Library):
             type(value) is tensor
             and value.dtype in accepted
             and (value.is_cpu if ordinal < 0 else value.get_device() == ordinal)
-            and value.shape == (length,)
-            and value.is_contiguous()
+            and value.stride() == (1,)
+            and value.numel() == length
         )
 
     def cast(self, array: Array, dtype: str) -> Array:

@@ -17,6 +17,7 @@ from maskops.contract.sampling import LOGPROBS_AFTER, MAX_TEMPERATURE, Sampling
 from maskops.contract.spec import NEGATIVE_INFINITY_BITS, check_reachable
 
 _INTEGERS = ("int32", "int64", "uint32", "uint64", "int16", "uint16", "int8", "uint8")
+_NUMBERS = (float, int)
 _TOP_P_AFTER = {
     (): (False, False),
     ("top_k",): (True, False),
@@ -90,7 +91,7 @@ class SettingsReader:
         if logprobs_after not in LOGPROBS_AFTER:
             names = ", ".join(LOGPROBS_AFTER)
             raise ValueError(f"logprobs_after is {logprobs_after!r}; expected one of {names}")
-        is_greedy = type(temperature) in (float, int) and temperature == 0
+        is_greedy = type(temperature) in _NUMBERS and temperature == 0
         if seed is None:
             seed = 0 if is_greedy else self._fresh_seed()
         if self._is_cupy:
@@ -210,7 +211,7 @@ class SettingsReader:
 def _are_in_range(values: Sequence[Any]) -> bool:
     """For host vectors that need no conversion. At these lengths, lists are quicker than arrays."""
     for setting, value in zip(_SETTINGS[:4], values, strict=False):
-        if type(value) not in (int, float) and (entries := value.tolist()):
+        if type(value) not in _NUMBERS and (entries := value.tolist()):
             most = setting.clamp or setting.most
             if not setting.least <= min(entries) <= max(entries) <= most or math.isnan(
                 sum(entries)

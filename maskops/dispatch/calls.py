@@ -29,7 +29,7 @@ from maskops.runtime.process import remember
 
 _backend_variable, _table_variable = map(variable_reader, (BACKEND_VARIABLE, TABLE_VARIABLE))
 _NO_OFFSET = 0
-_SEQUENCES = (list, tuple, range)
+_SEQUENCES = frozenset({list, tuple, range})
 
 # A named tuple's own constructor is Python code, and takes three times as long.
 _new_selection, _new_index = partial(tuple.__new__, Selection), partial(tuple.__new__, DeviceIndex)
@@ -74,7 +74,10 @@ def run_call(
             numbers = vocab_size, vocab_offset, masked_count
             key += (*numbers, *map(type, numbers))  # 1.0 and True hash like 1.
         if indices is not None or bitmask_indices is not None:
-            key += _index_signature(indices), _index_signature(bitmask_indices)
+            key += (
+                indices is None or _index_signature(indices),
+                bitmask_indices is None or _index_signature(bitmask_indices),
+            )
         call = calls.get(key)
     except (AttributeError, KeyError, RuntimeError, TypeError):
         call, key = None, (None,)  # A new type, or bad input that `resolve` will name.
@@ -143,13 +146,11 @@ def _checked_call(
     return call, selection
 
 
-def _index_signature(index: IndexArgument) -> Hashable:
-    if index is None:
-        return None
+def _index_signature(index: Array) -> Hashable:
     kind = type(index)
     if kind in _SEQUENCES:
-        return len(index)
-    if index.itemsize < 4:  # type: ignore[union-attr]
+        return (len(index),)
+    if index.itemsize < 4:
         raise TypeError  # Such an array is converted at each call.
     return SIGNATURE_BY_TYPE[kind](index)
 
@@ -159,9 +160,12 @@ def _selector(plan: Plan, first: Selection) -> Callable[[Any, Any], Selection]:
     spec, counts = plan.spec, first[:3]
     if HOST not in (spec.indices, spec.bitmask_indices):
         rows_layout, masks_layout = (index and index[1] for index in first[3:])
+        entries, logits_rows, bitmask_rows = counts
         return lambda rows, masks: _new_selection(
             (
-                *counts,
+                entries,
+                logits_rows,
+                bitmask_rows,
                 rows_layout and _new_index((rows, rows_layout)),
                 masks_layout and _new_index((masks, masks_layout)),
             )

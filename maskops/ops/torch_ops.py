@@ -16,8 +16,13 @@ from maskops.arrays.torch import forbid, records_gradients
 from maskops.contract.options import Options
 from maskops.contract.sampling import Sampled, features_of
 from maskops.dispatch.calls import NOT_RUN, run_call
+from maskops.dispatch.selector import select
 from maskops.ops.sharding import is_dtensor, local_call
-from maskops.runtime.internals import is_in_func_transform
+from maskops.runtime.internals import is_in_func_transform, keep_from_dynamo
+
+# After a graph break dynamo would compile our eager path piece by piece, and inductor does not
+# keep what kernels rely on there, such as pinned memory.
+keep_from_dynamo(run_call, select)
 
 _OPTIONS = (
     "SymInt? vocab_size, Tensor? indices, Tensor? bitmask_indices, SymInt vocab_offset, "
@@ -179,7 +184,7 @@ def sample(
         torch.empty(0, device=logits.device) if seed is None and not is_greedy else None,
     )
     is_fixed_draw = seed_number is not None and steps is None and not is_greedy
-    from_host = is_fixed_draw or _has_host_input(logits, arguments)
+    from_host = 1 if is_fixed_draw else _has_host_input(logits, arguments)
     if logprobs is None:
         ids = _SAMPLE_OPS[from_host](*arguments)
         return ids.numpy() if is_numpy else ids
@@ -187,9 +192,10 @@ def sample(
     return Sampled(*[array.numpy() if is_numpy else array for array in arrays])
 
 
-def _has_host_input(logits: Array, arguments: tuple[Any, ...]) -> bool:
+def _has_host_input(logits: Array, arguments: tuple[Any, ...]) -> int:
+    """0 or 1, as the dynamo of torch 2.11 cannot index with a bool."""
     places = [value.device for value in arguments if isinstance(value, torch.Tensor)]
-    return any([place != logits.device for place in places])
+    return 1 if any([place != logits.device for place in places]) else 0
 
 
 def _with_tensor_indices(options: Options) -> tuple[Any, ...]:

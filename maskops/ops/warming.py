@@ -25,6 +25,7 @@ _FEATURES: dict[Operation, list[frozenset[str]]] = {
     CHOOSE: [
         frozenset({"argmax"}),
         frozenset({"argmax", "temperature", "logprobs"}),
+        frozenset({"argmax", "temperature", "top_p"}),
         SAMPLING_FEATURES,
     ],
 }

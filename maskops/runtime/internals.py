@@ -48,6 +48,7 @@ NAMES: dict[str, tuple[str, str | Callable[..., Any] | None]] = {
     "without_dispatch_modes": ("torch.utils._python_dispatch:_disable_current_modes", None),
     "pre_dispatch_mode": ("torch._ops:_get_current_dispatch_mode_pre_dispatch", None),
     "torch_library_path": ("torch:_C.__file__", None),
+    "dynamo_frames": ("torch:_C._dynamo.eval_frame", None),
     "dynamo_config": ("torch._dynamo:config", None),
     "inductor_compile": ("torch._inductor:compile", None),
     "vllm_mask_kernel": (
@@ -87,6 +88,14 @@ def is_compiling() -> bool:
 
 
 is_compiling._torchdynamo_inline = lambda: True  # type: ignore[attr-defined]
+
+
+def keep_from_dynamo(*functions: Callable[..., Any]) -> None:
+    """Like torch.compiler.disable, but with no wrapper for every eager call to pay for."""
+    frames = sys.modules[__name__].dynamo_frames
+    skip_all = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for function in functions:
+        frames.set_code_exec_strategy(function.__code__, skip_all)
 
 
 DUAL_LEVEL = "_current_level"

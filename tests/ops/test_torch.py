@@ -295,3 +295,21 @@ def test_the_call_that_returns_new_logits(device):
     on_host = maskops.apply_token_bitmask(logits.cpu().numpy(), bitmask, indices=[1])
     assert torch.from_numpy(on_host).isinf().any(1).tolist() == [False, True, False]
     assert torch.equal(logits, before)
+
+
+def test_dynamo_never_compiles_pieces_of_the_eager_path(device):
+    """It would, once an error while tracing has made it give up on the public call."""
+    code = f"""
+        import torch, maskops
+        from maskops.ops import torch_ops
+
+        def untraceable(*arguments):
+            raise TypeError
+
+        torch_ops.sample, traced = untraceable, []
+        torch._dynamo.convert_frame.register_bytecode_hook(lambda code, _: traced.append(code))
+        step = torch.compile(lambda x, m: maskops.masked_argmax(x * 2, m), backend="eager")
+        ids = step(torch.arange(64.0, device="{device}")[None], torch.tensor([[6, 0]]).int())
+        print(ids.item(), [code.co_name for code in traced if "maskops" in code.co_filename])
+    """
+    assert run_python(code) == "2 []"

@@ -14,6 +14,7 @@ from maskops.backends.triton.sampler.rows import (
     SMALL_K,
     UNLIMITED,
     Bound,
+    Rule,
     find_top,
     first_column,
     group_weights,
@@ -29,6 +30,9 @@ from maskops.backends.triton.sampler.rows import (
     weights_of,
 )
 from maskops.backends.triton.sampler.search import sort_best, weigh_kept
+
+NO_FILTER, TOP_P_ALONE, EVERY_FILTER = map(tl.constexpr, range(3))
+"""What a kernel is compiled for. Without top-k, top-p keeps all its values in registers."""
 
 QUICK_TRIES = tl.constexpr(2)
 """How many draws may miss before one pays for a pass that narrows the next."""
@@ -168,7 +172,7 @@ def _settle(
     while ~passes:
         ahead = weigh_ahead(row, work, top, scale, drawn, DTYPE, THREADS, False)
         count, weight, total = ahead[0], ahead[1], least
-        if least < most:
+        if (k < UNLIMITED) & (least < most):
             least = tl.maximum(least, weight * tl.minimum(k / tl.maximum(count, 1), 1.0))
             rest = tl.maximum(k - count, 0) * weights_of(drawn.value, top, scale)
             total, most = least, tl.minimum(most, weight + rest)
@@ -242,6 +246,11 @@ def draw_tokens(
         return
     row = open_row(call, number, DTYPE)
     rule, key = read_rule(call.settings, number, row.columns), _row_key(call.settings, number)
+    if FILTERS == TOP_P_ALONE:  # As constants, these let the compiler drop the other filters.
+        top_k, gap = tl.full([], UNLIMITED, tl.int32), tl.full([], -INFINITY, tl.float32)
+        rule = Rule(
+            rule.scale, top_k, rule.top_p, gap, rule.top_p_after_top_k, rule.top_p_after_min_p
+        )
     if OVERLAPS:
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
@@ -251,7 +260,7 @@ def draw_tokens(
         is_filtered = (rule.top_k < UNLIMITED) | (rule.top_p < 1) | (rule.min_p_gap > -INFINITY)
         if (rule.scale == 0) | (top == INFINITY) | (rule.top_k == 1):
             column = first_column(row, top, DTYPE)
-        elif FILTERS and is_filtered:
+        elif FILTERS != NO_FILTER and is_filtered:
             work = open_workspace(call.scratch, number, row)
             column = _draw_filtered(row, work, top, rule, key, DTYPE, THREADS)
         else:

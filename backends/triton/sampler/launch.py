@@ -22,7 +22,7 @@ from maskops.backends.arguments import (
 from maskops.backends.gpu.backend import has_aligned_words
 from maskops.backends.staging import staged
 from maskops.backends.triton import launch
-from maskops.backends.triton.sampler.draw import draw_tokens
+from maskops.backends.triton.sampler.draw import EVERY_FILTER, NO_FILTER, TOP_P_ALONE, draw_tokens
 from maskops.backends.triton.sampler.logprobs import write_logprobs
 from maskops.backends.triton.sampler.merge import MERGE_BLOCK, MergeArguments, Merged, merge_masks
 from maskops.backends.triton.sampler.ranking import workspace_bytes
@@ -71,13 +71,14 @@ class _FusedSampler:
         self._pack_sampling, self._geometry = sampling_packer(layout), pack_geometry(spec)
         self._unindexed = None if spec.has_indices else NO_INDICES + self._geometry
 
-        step_groups, has_filters = STEP_GROUPS.value, bool(spec.sampling & FILTERS)
+        step_groups, filters = STEP_GROUPS.value, spec.sampling & FILTERS
+        variant = TOP_P_ALONE if filters == {"top_p"} else EVERY_FILTER if filters else NO_FILTER
         self._groups = -(-spec.columns // (GROUP.value * step_groups)) * step_groups
         self._blocks = -(-self._groups // (step_groups * steps))
         self._columns, self._value_bytes = spec.columns, max(4, layout.itemsize)
         self._capacity, workspace = self._workspace_for(0)
         self._summary_bytes = self._groups * (self._value_bytes + 8)
-        self._row_bytes = self._summary_bytes + workspace * has_filters
+        self._row_bytes = self._summary_bytes + workspace * bool(filters)
 
         dtype, overlaps = getattr(tl, layout.dtype), launch.overlaps_launches(device)
         registers = SUMMARY_REGISTERS if layout.itemsize <= 4 else None
@@ -87,7 +88,7 @@ class _FusedSampler:
         )  # fmt: skip
         self._draw = launch.load(
             device, draw_tokens, SampleArguments, ROW_WARPS, ROW_REGISTERS,
-            DTYPE=dtype, THREADS=32 * ROW_WARPS, FILTERS=has_filters, OVERLAPS=overlaps,
+            DTYPE=dtype, THREADS=32 * ROW_WARPS, FILTERS=variant.value, OVERLAPS=overlaps,
         )  # fmt: skip
         if "logprobs" in spec.sampling:
             self._write_logprobs = launch.load(
