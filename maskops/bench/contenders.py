@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable, Collection
 from functools import partial
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import maskops
@@ -17,6 +18,8 @@ from maskops.dispatch import registry
 from maskops.dispatch.diagnostics import backend_problems
 
 Call = Callable[[], Array]
+
+_DISTINCT_DRAWS = 31
 
 AUTO = "auto"
 PEER_DEFAULT = {"cpu": "xgrammar-cpu", "cuda": "xgrammar-triton", "hip": "xgrammar-triton"}
@@ -54,7 +57,12 @@ def _bind_ours(backend: str, workload: Workload, step: Step) -> Call | None:
         options |= step.settings
     if workload.logprobs is not None:
         options["logprobs"] = workload.logprobs
-    return partial(functions[workload.task], step.logits, step.bitmask, **options)
+    call = partial(functions[workload.task], step.logits, step.bitmask, **options)
+    if not workload.filters or workload.suite == "call-forms":
+        return call
+    # The time depends on what is drawn, so one lucky step must not stand for all.
+    calls = cycle([partial(call, step=options["step"] + n) for n in range(_DISTINCT_DRAWS)])
+    return lambda: next(calls)()
 
 
 def peers(library: Library, device: Device) -> list[Contender]:

@@ -153,6 +153,8 @@ class DrawTests(Target):
         for row in range(3):
             numbers = {name: column[row].item() for name, column in settings.items()}
             assert to_numpy(draw(every[row:], **numbers))[0] == expected[row]
+        absent = to_numpy(draw(every, top_k=None, min_p=None))
+        assert absent.tolist() == to_numpy(draw(every, top_k=0, min_p=0.0)).tolist()
         settings["top_k"] = np.where(every == 0, 0, 3)  # One row changes how a batch is served.
         assert to_numpy(draw(every))[1:].tolist() == to_numpy(draw(every[1:])).tolist()
 
