@@ -29,6 +29,10 @@ _TINY_BYTES = 2**15
 _LARGE_BYTES = 2**18
 """From this size an idle GPU takes a bitmask sooner than the CPU could copy it."""
 
+_THREADED_BYTES = 2**22
+"""Behind a busy stream a smaller copy is hidden anyway, and threads can only hurt: on a loaded
+host, they wait milliseconds for the one that has no core."""
+
 _SPARSE = 4
 """A bitmask of which fewer than one row in this many is used is not uploaded whole."""
 
@@ -178,7 +182,8 @@ class _GpuStaging:
         used = None
         if isinstance(listed, list) and rows * self._row_bytes > _TINY_BYTES:
             used, selection = _compacted(selection, listed)
-        pinned = streams.pinned_copy(as_rows(bitmask), used)
+        alone = not (is_tiny or is_idle) and used_bytes < _THREADED_BYTES
+        pinned = streams.pinned_copy(as_rows(bitmask), used, alone)
         if in_place:
             return self._on_pinned_copy, pinned, selection, True, False
         uploaded = streams.upload(pinned, ahead=not is_idle)

@@ -7,16 +7,18 @@ last layer in vLLM and the filling of the bitmask in SGLang, which maskops does 
 """
 
 import argparse
-import itertools
 import json
 import os
 import pkgutil
 import sys
 import tempfile
 import time
+from contextlib import ExitStack, contextmanager
+from itertools import pairwise, product
 from pathlib import Path
 from statistics import geometric_mean, median
 
+MODES = ("", "mask", "sample")
 SETTINGS = {
     "greedy": {"temperature": 0},
     "temperature 0.8": {"temperature": 0.8},
@@ -28,7 +30,7 @@ CITY = {"type": "object", "properties": {"name": TEXT, "fact": TEXT}, "required"
 REQUEST = {
     "prompt": "Five cities, in JSON: ",
     "schema": {"type": "array", "items": CITY, "minItems": 5},
-    "tokens": 32,
+    "tokens": 24,
 }
 _STAGES = {
     "vllm": (
@@ -71,33 +73,49 @@ def install_clock():
     clock(stage, write)
 
 
-def measure(engine, mode):
-    """For each setting, the median milliseconds of the stage and of a whole step."""
+@contextmanager
+def clocked_server(engine, mode):
+    """Gives a function that decodes a batch, and returns each step's stage and whole time in ms."""
     sys.path.append(str(Path(__file__).parents[1] / "tests/engines"))
     import servers
 
     group = {"vllm": "vllm.general_plugins", "sglang": "sglang.srt.plugins"}[engine]
     server_class = {"vllm": servers.VllmCpuServer, "sglang": servers.SglangServer}[engine]
+
+    def decode(settings):
+        log.write_text("")
+        server.generate(**REQUEST, **settings, copies=servers.BATCH)
+        steps = map(json.loads, log.read_text().splitlines())
+        full = [step for step in steps if step[0] == servers.BATCH][2:]
+        return [(1e3 * step[1], 1e3 * (step[2] - last[2])) for last, step in pairwise(full)]
+
     with tempfile.TemporaryDirectory() as folder:
-        log, times = Path(folder, "steps"), {}
+        log, plugins = Path(folder, "steps"), {group: "engine_steps:install_clock"}
         variables = {"PYTHONPATH": str(Path(__file__).resolve().parent), "CLOCK_ENGINE": engine}
-        plugins = {group: "engine_steps:install_clock"}
         with server_class(folder, mode, plugins=plugins, CLOCK_FILE=log, **variables) as server:
-            for name, settings in SETTINGS.items():
-                log.write_text("")
-                server.generate(**REQUEST, **settings, copies=servers.BATCH)
-                steps = [json.loads(line) for line in log.read_text().splitlines()]
-                _, stages, ends = zip(*[s for s in steps if s[0] == servers.BATCH][2:], strict=True)
-                whole = [later - earlier for earlier, later in itertools.pairwise(ends)]
-                times[name] = 1e3 * median(stages), 1e3 * median(whole)
-    return times
+            yield decode
+
+
+def measure(engine):
+    """For each mode and setting, the two medians. The servers take turns, as the load drifts."""
+    modes = [{name: [] for name in SETTINGS} for _ in MODES]
+    with ExitStack() as stack:
+        decoders = [stack.enter_context(clocked_server(engine, mode)) for mode in MODES]
+        for _, name, (decode, times) in product(
+            range(3), SETTINGS, zip(decoders, modes, strict=True)
+        ):
+            times[name] += decode(SETTINGS[name])
+    return [
+        {name: list(map(median, zip(*steps, strict=True))) for name, steps in times.items()}
+        for times in modes
+    ]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("engine", choices=list(_STAGES))
     engine = parser.parse_args().engine
-    off, masking, sampling = (measure(engine, mode) for mode in ("", "mask", "sample"))
+    off, masking, sampling = measure(engine)
     print(f"| {engine}, ms | Stage: off | `mask` | `sample` | Step: off | `mask` | `sample` |")
     print("|---|--:|--:|--:|--:|--:|--:|")
     for name in SETTINGS:

@@ -43,7 +43,9 @@ class CupyStreams(Streams):
         with cupy.cuda.Device(self._ordinal):
             self.current().synchronize()
 
-    def pinned_copy(self, array: Array, rows: list[int] | None = None) -> Array:
+    def pinned_copy(
+        self, array: Array, rows: list[int] | None = None, alone: bool = False
+    ) -> Array:
         source = to_numpy(array) if rows is None else to_numpy(array)[rows]
         pinned = cupyx.empty_pinned(source.shape, source.dtype)
         pinned[...] = source

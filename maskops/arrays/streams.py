@@ -51,8 +51,13 @@ class Streams(ABC):
         return False
 
     @abstractmethod
-    def pinned_copy(self, array: Array, rows: list[int] | None = None) -> Array:
-        """A contiguous copy, in pinned memory, of a host array or of some of its rows."""
+    def pinned_copy(
+        self, array: Array, rows: list[int] | None = None, alone: bool = False
+    ) -> Array:
+        """A contiguous copy, in pinned memory, of a host array or of some of its rows.
+
+        With `alone`, no other thread helps.
+        """
 
     @abstractmethod
     def upload(self, array: Array, ahead: bool) -> Array:

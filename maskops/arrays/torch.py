@@ -94,13 +94,15 @@ class TorchStreams(Streams):
     def copies_with_threads(self) -> bool:
         return torch.get_num_threads() > 1
 
-    def pinned_copy(self, array: Array, rows: list[int] | None = None) -> Array:
+    def pinned_copy(
+        self, array: Array, rows: list[int] | None = None, alone: bool = False
+    ) -> Array:
         source = array if type(array) is torch.Tensor else adopted(array, LIBRARY, HOST)
         if source.dtype == torch.uint32:  # Few of torch's operations take it.
             source = source.view(torch.int32)
         shape = source.shape if rows is None else (len(rows), source.shape[1])
         pinned = torch.empty(shape, dtype=source.dtype, device="cpu", pin_memory=True)
-        if process.has_forked:  # torch's copies use OpenMP, which hangs in a forked child.
+        if alone or process.has_forked:  # torch's copies use OpenMP, which hangs after a fork.
             pinned.numpy()[...] = source.numpy()[... if rows is None else rows]
         elif rows is None:
             pinned.copy_(source)
