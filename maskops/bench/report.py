@@ -76,7 +76,7 @@ class Report:
                 label.append("real" if workload.masked is None else "random")
             elif workload.suite in ("classic", "busy") and self.kind != "cpu":
                 label.append("batch 64 and up" if workload.batch >= 64 else "batch below 64")
-            groups.setdefault(", ".join(label), []).append(row)
+            groups.setdefault(", ".join(filter(None, label)), []).append(row)
         return groups
 
 

@@ -75,7 +75,11 @@ def test_a_held_mask_is_used_once_and_never_dropped():
     assert step.draw(logits, temperature=0).tolist() == [expected[0].argmax(), 0]
     assert step.draw(logits, temperature=0).tolist() == [63, 63]
     step.hold(logits, bitmask)
-    step.hold(torch.zeros(2, 64), bitmask)
+    with pytest.raises(RuntimeError, match="never applied"):
+        step.hold(logits, bitmask)
+    step.hold(logits, bitmask)
+    step.apply_mask()
     assert torch.equal(logits, expected)
+    step.hold(torch.zeros(2, 64), bitmask)
     with pytest.raises(RuntimeError, match="other logits"):
         step.draw(logits)

@@ -16,7 +16,9 @@ class Step:
         self._held: dict[str, Any] | None = None
 
     def hold(self, logits: Array, bitmask: Array, **options: Any) -> None:
-        self.apply_mask()
+        if self._held:
+            self._held = None
+            raise RuntimeError("the last step's mask was never applied: another sampler drew")
         self._held = {"logits": logits, "bitmask": bitmask, **options}
 
     def apply_mask(self) -> None:
