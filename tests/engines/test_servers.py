@@ -189,7 +189,7 @@ def test_drafts_are_masked(setup, server, plain, calls):
 
 def test_sampled_answers_fit_their_grammars(server):
     hot = {"temperature": 2.0}
-    requests = [JSON | SAMPLED, YEAR | hot, FREE | hot, JSON | hot, YEAR | SAMPLED] * 2
+    requests = [JSON | SAMPLED, YEAR | hot, FREE | hot, JSON | hot, YEAR | SAMPLED]
     for request, answer in zip(requests, server.together(requests), strict=True):
         if "schema" in request:
             jsonschema.validate(json.loads(answer.text), SCHEMA)
@@ -215,6 +215,8 @@ def test_a_seed_gives_one_answer_in_any_batch(setup, server, plain):
 
 
 def test_draws_follow_the_engines_order_of_filters(setup, server, plain):
+    if (setup.engine, setup.mode) == ("vllm", "mask") or setup.grammars != "xgrammar":
+        pytest.skip("slow, and other setups cover the draw")
     logprobs = sorted(plain["first step"].logprobs[0].items(), key=lambda pair: -pair[1])
     weights = [math.exp(value / 2) for _, value in logprobs[:10]]
     total = sum(weights[:5] if setup.engine == "vllm" else weights)

@@ -206,16 +206,17 @@ def test_an_interrupt_leaves_no_thread_writing():
         bitmask, interrupts = numpy.full((256, 4000), 0x5555_5555, "i4"), 0
         maskops.apply_token_bitmask_inplace(numpy.zeros((256, 128_000), "f4"), bitmask)
         for delay in range(1, 30, 2):
-            logits = numpy.zeros((256, 128_000), "f4")
+            logits, has_returned = numpy.zeros((256, 128_000), "f4"), False
             try:
                 signal.setitimer(signal.ITIMER_REAL, delay / 1000)
                 maskops.apply_token_bitmask_inplace(logits, bitmask)
+                has_returned = True
                 time.sleep(1)
             except KeyboardInterrupt:
                 written = numpy.isinf(logits[:, 1]).sum()
                 time.sleep(0.05)
                 assert written == numpy.isinf(logits[:, 1]).sum()
-                interrupts += 0 < written < 256
+                interrupts += written > 0 and not has_returned
             del logits
         print(interrupts > 0)
     """
