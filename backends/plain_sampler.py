@@ -37,11 +37,10 @@ def plain_sampler(spec: Spec, prepare_mask: Callable[[Spec], Masker]) -> Sampler
     copied = layout.contiguous(spec.columns)._replace(writable=True)
     mask = prepare_mask(replace(spec, logits=copied, sampling=frozenset()))
     rows_at_once = max(1, 2 ** (18 if device == HOST else 24) // max(1, spec.columns))
-    ufunc_errors: Any = {"all": "ignore"}
 
     def sample(logits: Array, bitmask: Array, selection: Selection, sampling: Sampling) -> Any:
         rows, values = selection.logits_rows, as_rows(logits)[:, : spec.columns]
-        with library.using(device), np.errstate(**ufunc_errors):
+        with library.using(device), np.errstate(all="ignore"):
             if selection.entries:
                 masked = library.empty((rows, spec.columns), layout.dtype, device)
                 masked[...] = library.cast(values, layout.dtype)

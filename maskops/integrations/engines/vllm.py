@@ -54,11 +54,11 @@ def register() -> None:
     if mode is None:
         return
 
-    def on_device_ready(worker: Any) -> None:
+    def on_device_ready(_: None, worker: Any) -> None:
         _after(worker.model_runner, "load_model", lambda *_: _serve(worker.model_runner, mode))
 
     wrapper = import_module("vllm.v1.worker.worker_base").WorkerWrapperBase
-    _after(wrapper, "init_device", lambda _, worker: on_device_ready(worker))
+    _after(wrapper, "init_device", on_device_ready)
 
 
 def _after(owner: Any, method: str, action: Callable[..., None]) -> None:
